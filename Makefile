@@ -1,0 +1,42 @@
+PYTHON ?= python3
+PORT ?= 8000
+BIN = .venv/bin
+
+.PHONY: install run demo test lint soak load bench container
+
+install: .venv/has-analysis .venv/has-test
+
+run: .venv/has-analysis
+	$(BIN)/analyst-stream --port $(PORT)
+
+demo: .venv/has-analysis
+	$(BIN)/python tests/demo.py --port $(PORT)
+
+test: install
+	$(BIN)/pytest -q -n 4 --dist worksteal
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: install
+	$(BIN)/python tests/soak.py $(ARGS)
+
+load: install .venv/has-load
+	$(BIN)/python tests/load.py $(ARGS)
+
+bench: install
+	$(BIN)/python tests/bench.py $(ARGS)
+
+container:
+	tests/container.sh
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+# Each target installs only the extras that it needs.
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[$*]'
+	@touch $@

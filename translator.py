@@ -1,0 +1,742 @@
+"""The only module that speaks to the Claude Agent SDK.
+
+Top to bottom: the events that clients see; `Translation`, which makes them from SDK messages and does no I/O;
+`Engine`, one agent process; `Engines`, the pool that keeps some warm; then how an engine is configured and confined.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+
+import claude_agent_sdk as sdk
+
+log = logging.getLogger("analyst_stream")
+sdk_log = logging.getLogger(sdk.__name__)
+
+# --- Events ---
+
+Code = Literal[
+    "workspace_missing",
+    "model_auth",
+    "model_unavailable",
+    "model_error",
+    "max_steps",
+    "max_budget",
+    "timeout",
+    "engine_failed",
+    "shutting_down",
+    "client_left",  # only ever logged: nobody is there to read it
+]
+
+
+class SessionStart(TypedDict):
+    """The turn began. Once, first."""
+
+    type: Literal["session_start"]
+    session_id: str
+
+
+class Delta(TypedDict):
+    """The next piece of the model's prose, or of its thinking."""
+
+    type: Literal["text_delta", "thinking_delta"]
+    text: str
+
+
+class ToolUseStart(TypedDict):
+    """A tool was called."""
+
+    type: Literal["tool_use_start"]
+    tool_id: str
+    tool_name: str
+    tool_input: dict[str, Any]
+
+
+class ToolResult(TypedDict):
+    """A tool came back."""
+
+    type: Literal["tool_result"]
+    tool_id: str
+    content: str
+    is_error: bool
+
+
+class Retry(TypedDict):
+    """The model call is tried again, and `discard_text` comes off the end of the prose."""
+
+    type: Literal["retry"]
+    attempt: int
+    delay_ms: int
+    reason: str
+    discard_text: str
+
+
+class ArtifactUpdate(TypedDict):
+    """A workspace file appeared or changed."""
+
+    type: Literal["artifact_update"]
+    path: str
+    kind: Literal["image", "markdown", "file"]
+    size: int
+
+
+class Complete(TypedDict):
+    """The ending of a turn that succeeded. The figures are this turn's alone."""
+
+    type: Literal["complete"]
+    session_id: str
+    reply: str
+    files: list[str]
+    usage: dict[str, int]
+    total_cost_usd: float
+    duration_ms: int
+
+
+class Error(TypedDict):
+    """The ending of a turn that failed. It has a `session_id` if the turn had begun."""
+
+    type: Literal["error"]
+    code: Code
+    message: str
+    session_id: NotRequired[str]
+    files: NotRequired[list[str]]
+    total_cost_usd: NotRequired[float]
+
+
+Progress = SessionStart | Delta | ToolUseStart | ToolResult | Retry | ArtifactUpdate
+Ending = Complete | Error
+Emit = Callable[[Progress], Awaitable[None]]
+
+# --- Translation ---
+
+CLIP_CHARS = 2000
+RETRY_PATIENCE_MS = 55_000  # all of a turn's waits between model calls
+USAGE_COUNTS = ("input_tokens", "output_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+
+# Our own words: the engine's name the model gateway's address, so they go to the log.
+ADVICE: dict[Code, str] = {
+    "model_auth": "The model API did not accept the server's credentials. "
+    "Give the server a valid ANTHROPIC_API_KEY or a Claude login, and restart it.",
+    "model_unavailable": "The model API is overloaded, rate-limited or out of reach. Try again in a minute.",
+    "model_error": "The model API refused the request. Rephrase it or start a new conversation; "
+    "the server's log has the API's reason.",
+    "max_steps": "The turn used up its steps. Send a follow-up to go on, or raise ANALYST_MAX_STEPS.",
+    "max_budget": "The turn used up its budget. Send a follow-up to go on, or raise ANALYST_MAX_BUDGET_USD.",
+    "timeout": "The turn ran out of time. Ask for less at once, or raise ANALYST_TIMEOUT_SECONDS.",
+    "engine_failed": "The agent's engine failed. Try again; if it keeps failing, the server's log has the cause.",
+    "shutting_down": "The server is shutting down. Try again when it is back.",
+    "client_left": "The client hung up or stopped reading.",
+}
+MODEL_ERROR_ADVICE = {
+    "billing_error": "The model account is out of credit. Add credit, then try again.",
+    "model_not_found": "The model API does not offer this model to the server's account. Check ANALYST_MODEL.",
+    "max_output_tokens": "The answer outgrew the model's output limit. Ask for less, or for a file.",
+}
+RETRY_REASONS = {
+    None: "The connection to the model failed.",
+    429: "The model API is rate-limiting requests.",
+    529: "The model is overloaded.",
+}
+
+
+def clip(value: Any) -> Any:
+    """`value` in the same shape, with each long string in it shortened."""
+    if isinstance(value, str) and len(value) > CLIP_CHARS:
+        return f"{value[:CLIP_CHARS]}\n… clipped {len(value) - CLIP_CHARS} chars"
+    if isinstance(value, list):
+        return [clip(item) for item in value]
+    if isinstance(value, dict):
+        return {key: clip(item) for key, item in value.items()}
+    return value
+
+
+class Translation:
+    """One turn: SDK messages go in one at a time, events come out, and `ending` sums it up."""
+
+    def __init__(self) -> None:
+        self.session_id: str | None = None  # known once the turn has begun
+        self.earlier_cost = 0.0  # the engine reports a conversation's running total
+        self.cost: float | None = None  # known once the engine has reported
+        self.usage = dict.fromkeys(USAGE_COUNTS, 0)
+        self.failure: Error | None = None
+        self.detail: str | None = None  # the engine's words about the failure
+        self._reply = ""  # confirmed prose since the last tool result
+        self._unconfirmed = ""  # prose sent as deltas that the engine has not yet kept
+        self._cut = False  # the model's stream ended with prose unconfirmed
+        self._attempt = 0
+        self._waited_ms = 0
+        self._key_refused = False
+        self._model_error = ""
+
+    @property
+    def over(self) -> bool:
+        return self.failure is not None or self.cost is not None
+
+    def fail(self, code: Code, message: str | None = None) -> None:
+        """The first outcome stands, so an engine's answer to being stopped cannot replace the reason."""
+        if not self.over:
+            self.failure = Error(type="error", code=code, message=message or ADVICE[code])
+
+    def ending(self, files: list[str], duration_ms: int) -> Ending:
+        if self.failure is None and self.session_id and self.cost is not None:
+            return Complete(
+                type="complete",
+                session_id=self.session_id,
+                reply=self._reply,
+                files=files,
+                usage=self.usage,
+                total_cost_usd=self.cost,
+                duration_ms=duration_ms,
+            )
+        error = self.failure or Error(type="error", code="engine_failed", message=ADVICE["engine_failed"])
+        if self.session_id:
+            error["session_id"], error["files"] = self.session_id, files
+        if self.cost is not None:
+            error["total_cost_usd"] = self.cost
+        return error
+
+    def feed(self, message: sdk.Message) -> list[Progress]:
+        match message:
+            case sdk.ResultMessage():
+                self._settle(message)
+            case _ if self.over:
+                pass  # a stopped engine makes up a tool refusal
+            case sdk.SystemMessage(subtype="init") if self.session_id is None:
+                self.session_id = session_id = message.data["session_id"]
+                return [SessionStart(type="session_start", session_id=session_id)]
+            case sdk.StreamEvent():
+                return self._streamed(message.event)
+            case sdk.AssistantMessage(error=str(kind)):
+                self._model_error = kind  # its text is the engine's complaint, not the model's prose
+            case sdk.AssistantMessage(content=blocks) | sdk.UserMessage(content=list(blocks)):
+                from_model = isinstance(message, sdk.AssistantMessage)
+                return [event for block in blocks for event in self._finished(block, from_model)]
+            case sdk.SystemMessage(subtype="api_retry"):
+                return self._retrying(message.data.get("error_status"), round(message.data.get("retry_delay_ms", 0)))
+        return []
+
+    def _streamed(self, event: dict[str, Any]) -> list[Progress]:
+        match event:
+            case {"delta": {"type": "text_delta", "text": text}} if text:
+                self._unconfirmed += text
+                return [Delta(type="text_delta", text=text)]
+            case {"delta": {"type": "thinking_delta", "thinking": text}} if text:
+                return [Delta(type="thinking_delta", text=text)]
+            case {"type": "message_delta"} if self._unconfirmed.isspace():
+                self._confirm()  # the engine drops a blank block, which is no cut
+            case {"type": "message_stop"}:
+                self._cut = bool(self._unconfirmed)
+            case {"type": "message_start"} if self._unconfirmed:
+                return [self._retry()]  # the engine does not announce every retry
+        return []
+
+    def _finished(self, block: sdk.ContentBlock, from_model: bool) -> list[Progress]:
+        events: list[Progress] = [self._retry()] if self._cut and from_model else []
+        match block:
+            case sdk.TextBlock(text=text) if from_model:
+                if text and not self._unconfirmed:  # after some errors the engine asks again without streaming
+                    self._unconfirmed = text
+                    events.append(Delta(type="text_delta", text=text))
+                self._confirm()
+            case sdk.ToolUseBlock(id=tool_id, name=name, input=arguments):
+                events.append(
+                    ToolUseStart(type="tool_use_start", tool_id=tool_id, tool_name=name, tool_input=clip(arguments))
+                )
+            case sdk.ToolResultBlock(tool_use_id=tool_id, content=content, is_error=failed):
+                self._reply, self._attempt, self._key_refused = "", 0, False
+                if isinstance(content, list):
+                    content = "\n".join(part.get("text", f"[{part.get('type')}]") for part in content)
+                events.append(
+                    ToolResult(type="tool_result", tool_id=tool_id, content=clip(content or ""), is_error=bool(failed))
+                )
+        return events
+
+    def _confirm(self) -> None:
+        # The engine's own `result` is only the last block, so it loses the start of a continued answer.
+        self._reply, self._unconfirmed = self._reply + self._unconfirmed, ""
+
+    def _retrying(self, status: int | None, delay_ms: int) -> list[Progress]:
+        self._waited_ms += delay_ms
+        if status in (401, 403):
+            if self._key_refused:  # one retry lets a Claude login refresh itself; more only hide a wrong key
+                self.fail("model_auth")
+            self._key_refused = True
+        elif self._waited_ms > RETRY_PATIENCE_MS:
+            self.fail("model_unavailable")
+        else:
+            return [self._retry(status, delay_ms)]
+        return []
+
+    def _retry(self, status: int | None = None, delay_ms: int = 0) -> Retry:
+        discarded, self._unconfirmed, self._cut = self._unconfirmed, "", False
+        self._attempt += 1
+        reason = RETRY_REASONS.get(status, f"The model API answered with status {status}.")
+        return Retry(type="retry", attempt=self._attempt, delay_ms=delay_ms, reason=reason, discard_text=discarded)
+
+    def _settle(self, result: sdk.ResultMessage) -> None:
+        if result.is_error and not self.over:  # a failed model call still has the subtype "success"
+            code = self._blame(result)
+            self.fail(code, MODEL_ERROR_ADVICE.get(self._model_error) if code == "model_error" else None)
+            self.detail = clip(result.result or "; ".join(result.errors or []))
+        self.usage = {count: (result.usage or {}).get(count) or 0 for count in USAGE_COUNTS}
+        self.cost = max(0.0, round((result.total_cost_usd or 0.0) - self.earlier_cost, 10))
+
+    def _blame(self, result: sdk.ResultMessage) -> Code:
+        if result.subtype == "error_max_turns":
+            return "max_steps"
+        if result.subtype == "error_max_budget_usd":
+            return "max_budget"
+        if self._model_error == "authentication_failed":
+            return "model_auth"
+        if self._model_error in ("rate_limit", "overloaded", "server_error"):
+            return "model_unavailable"
+        return "model_error" if self._model_error else "engine_failed"
+
+
+# --- One engine ---
+
+INTERRUPT_SECONDS = 1
+EXIT_SECONDS = 2
+TURNS_PER_ENGINE = 100  # an engine's memory grows with use
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every engine is started with."""
+
+    workspace: Path
+    model: str
+    tools: tuple[str, ...]
+    system_prompt: str
+    max_steps: int
+    max_budget_usd: float
+    sandbox: sdk.SandboxSettings | None
+
+
+class Engine:
+    """One agent process. It has one owner at a time: a turn, or the pool."""
+
+    def __init__(self, setup: Setup, resume: str | None = None) -> None:
+        self.session_id = resume  # None while it holds no conversation
+        self.started = False
+        self.idle_since = time.monotonic()
+        self._setup = setup
+        self._folder = folder_identity(setup.workspace)
+        self._scratch = Path(tempfile.mkdtemp(prefix="analyst-"))
+        self._client = sdk.ClaudeSDKClient(engine_options(setup, resume, self._scratch))
+        self._pid = 0
+        self._helpers: list[int] = []
+        self._turns = 0
+        self._turn: Translation | None = None  # the turn that it may still be working on
+        self._total_cost = 0.0  # of the conversation, as the engine counts it
+        self._spent = 0.0  # since its start or last clear: what its budget counts
+        self._stored_size: int | None = None
+        self._placeholder: str | None = None  # the empty conversation that a clear stores
+
+    async def start(self) -> None:
+        while True:
+            before = await self._stored_cost()
+            await self._client.connect()
+            self._total_cost = await self._stored_cost()
+            if self._total_cost == before:
+                break
+            await self._client.disconnect()  # another engine left the conversation: which total did ours read?
+        info = await self._client.get_server_info() or {}
+        self._pid = info["pid"]
+        self._helpers = children_of(self._pid)
+        if self._setup.sandbox and not info["sandbox_enabled"]:
+            raise RuntimeError("The engine started without its sandbox.")
+        self.started = True
+
+    async def clear(self) -> None:
+        """Leave the conversation, which stays on disk, for a new one."""
+        await self._client.query("/clear")
+        *_, result = [message async for message in self._client.receive_response()]
+        if not isinstance(result, sdk.ResultMessage) or result.is_error or result.session_id == self.session_id:
+            raise RuntimeError("The engine did not leave its conversation.")
+        self.session_id, self._placeholder = None, result.session_id
+        self._total_cost = self._spent = 0.0
+
+    async def ask(self, prompt: str, turn: Translation, emit: Emit) -> None:
+        async def as_text() -> AsyncIterator[dict[str, Any]]:
+            # Without client_composed, "/clear" runs as a command and "@path" sends that file to the model.
+            yield {"type": "user", "message": {"role": "user", "content": prompt}, "client_composed": True}
+
+        self._turn, self._placeholder, turn.earlier_cost = turn, None, self._total_cost
+        await self._client.query(as_text())
+        async for message in self._client.receive_response():
+            for event in turn.feed(message):
+                await emit(event)
+            if turn.over:
+                break
+        else:
+            raise RuntimeError("The engine exited in mid-turn.")
+        if turn.session_id and turn.cost is not None:
+            self._turn, self.session_id = None, turn.session_id
+            self._turns += 1
+            self._total_cost += turn.cost
+            self._spent += turn.cost
+            self._stored_size = stored_size(self._setup.workspace, turn.session_id)
+
+    def worn_out(self) -> bool:
+        """Whether it should serve no more turns. A follow-up is promised half of the budget."""
+        return self._turns >= TURNS_PER_ENGINE or self._spent > self._setup.max_budget_usd / 2
+
+    def fit(self, folder: tuple[int, int] | None) -> bool:
+        """Whether it is alive, and its working folder is still the one at the workspace's path."""
+        try:
+            os.kill(self._pid, 0)
+        except OSError:
+            return False
+        return self._folder == folder
+
+    def up_to_date(self) -> bool:
+        """An engine does not see the turns that another replica adds to its conversation."""
+        return self.session_id is None or self._stored_size == stored_size(self._setup.workspace, self.session_id)
+
+    async def close(self) -> None:
+        if self._turn:
+            await self._interrupt(self._turn)
+        leaving = asyncio.create_task(self._client.disconnect())
+        await asyncio.wait([leaving], timeout=EXIT_SECONDS)
+        if self._pid and not leaving.done():
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+        with suppress(Exception):
+            await leaving
+        await asyncio.to_thread(self._tidy)
+
+    async def _interrupt(self, turn: Translation) -> None:
+        """Merely disconnecting would let the agent work on for five seconds."""
+        with suppress(Exception):  # it is dead or stuck, and `close` deals with both
+            async with asyncio.timeout(INTERRUPT_SECONDS), asyncio.TaskGroup() as group:
+                group.create_task(self._client.interrupt())  # its answer queues behind unread messages
+                async for message in self._client.receive_response():
+                    if isinstance(message, sdk.ResultMessage):
+                        turn.feed(message)
+
+    def _tidy(self) -> None:
+        for pid in self._helpers:  # the sandbox's relay outlives an engine that was killed
+            with suppress(OSError):
+                if bytes(self._scratch) in Path(f"/proc/{pid}/cmdline").read_bytes():  # ids get reused
+                    os.kill(pid, signal.SIGKILL)
+        if self._placeholder:
+            with suppress(OSError):
+                sdk.delete_session(self._placeholder, str(self._setup.workspace))
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    async def _stored_cost(self) -> float:
+        if self.session_id is None:
+            return 0.0
+        return (await asyncio.to_thread(read_transcript, self._setup.workspace, self.session_id)).cost
+
+
+def folder_identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if path.is_dir() else None
+
+
+def children_of(pid: int) -> list[int]:
+    try:
+        return [
+            int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
+        ]
+    except OSError:
+        return []
+
+
+# --- The pool ---
+
+SURPLUS_IDLE_SECONDS = 30
+TEND_SECONDS = 0.25
+LONGEST_BACKOFF_SECONDS = 30
+
+
+class Engines:
+    """Runs turns on engines that are already warm.
+
+    After a turn an engine stays in its conversation, ready for a follow-up. A new conversation takes a blank
+    engine, or clears the one that has been idle longest. Anything else starts an engine.
+    """
+
+    def __init__(self, setup: Setup, warm: int, most: int) -> None:
+        self.idle: list[Engine] = []  # longest idle first
+        self.problem: str | None = None
+        self._setup, self._warm, self._most = setup, warm, most
+        self._all: set[Engine] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+        self._turn_ended = asyncio.Event()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        tending = asyncio.create_task(self._tend())
+        try:
+            yield
+        finally:
+            tending.cancel()
+            await asyncio.wait([tending])
+            await asyncio.gather(*self._closing, *[self._retire(engine) for engine in list(self._all)])
+
+    async def knows(self, session_id: str) -> bool:
+        """Whether this workspace has stored that conversation."""
+        workspace = self._setup.workspace
+        if stored_size(workspace, session_id) is None:
+            return False
+        if any(engine.session_id == session_id for engine in self.idle):
+            return True
+        # Two workspaces' paths can map to one store: /data/a-b and /data/a/b.
+        folder = (await asyncio.to_thread(read_transcript, workspace, session_id)).folder
+        return folder is not None and folder_identity(folder) == folder_identity(workspace)
+
+    async def run(self, prompt: str, session_id: str | None, turn: Translation, emit: Emit) -> None:
+        """Run one turn. Cancelling this stops the agent."""
+        while not turn.over:
+            engine = await self._take(session_id)
+            was_idle = engine.started
+            try:
+                await self._prepare(engine, session_id)
+                await engine.ask(prompt, turn, emit)
+            except Exception:
+                if turn.session_id or not was_idle:
+                    raise
+                # It died while idle, and the turn has not begun: take another.
+            finally:
+                await self._give_back(engine, healthy=turn.over and turn.failure is None)
+
+    async def _take(self, session_id: str | None) -> Engine:
+        self._retire_unfit()
+        engine = next((engine for engine in self.idle if engine.session_id == session_id), None)
+        if engine and not engine.up_to_date():
+            await self._retire(engine)
+        elif engine:
+            self.idle.remove(engine)
+            return engine
+        elif session_id is None and self.idle:
+            return self.idle.pop(0)
+        while len(self._all) >= self._most and self.idle:
+            await self._retire(self.idle[0])
+        return self._add(session_id)
+
+    def _add(self, session_id: str | None = None) -> Engine:
+        engine = Engine(self._setup, session_id)
+        self._all.add(engine)
+        return engine
+
+    async def _prepare(self, engine: Engine, session_id: str | None = None) -> None:
+        if not engine.started:
+            try:
+                await engine.start()
+            except Exception:
+                if session_id is None:  # one unreadable conversation does not make the server unhealthy
+                    self.problem = "The agent's engine cannot start. The server's log has the cause."
+                raise
+            self.problem = None
+        elif engine.session_id != session_id:
+            await engine.clear()
+
+    async def _give_back(self, engine: Engine, healthy: bool) -> None:
+        if healthy and self._warm and not engine.worn_out():
+            self.idle.append(engine)
+            engine.idle_since = time.monotonic()
+        else:
+            await self._retire(engine)
+        self._turn_ended.set()
+
+    def _retire(self, engine: Engine) -> Awaitable[None]:
+        """Close it, whether or not the caller waits."""
+        self._all.remove(engine)
+        if engine in self.idle:
+            self.idle.remove(engine)
+        closing = asyncio.create_task(engine.close())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+        return asyncio.shield(closing)
+
+    def _retire_unfit(self) -> None:
+        folder = folder_identity(self._setup.workspace)
+        for engine in [engine for engine in self.idle if not engine.fit(folder)]:
+            self._retire(engine)
+
+    async def _tend(self) -> None:
+        backoff = 1
+        while True:
+            self._turn_ended.clear()
+            try:
+                worked = await self._tend_once()
+            except Exception as error:
+                log.error("engine_not_ready", extra={"fields": {"detail": repr(error), "retry_in_s": backoff}})
+                await asyncio.sleep(backoff)
+                backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
+                continue
+            if worked:
+                backoff = 1
+            else:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(TEND_SECONDS):
+                        await self._turn_ended.wait()
+
+    async def _tend_once(self) -> bool:
+        """Take one step towards `warm` idle engines, one of them blank. False if none is needed."""
+        self._retire_unfit()
+        if len(self.idle) > self._warm and time.monotonic() - self.idle[0].idle_since > SURPLUS_IDLE_SECONDS:
+            await self._retire(self.idle[0])
+            return True
+        short = len(self.idle) < self._warm or self.problem is not None
+        if len(self.idle) > 1 and all(engine.session_id for engine in self.idle):
+            engine = self.idle.pop(0)
+        elif short and len(self._all) < self._most and self._setup.workspace.is_dir():
+            engine = self._add()
+        else:
+            return False
+        try:
+            await self._prepare(engine)
+        except Exception:
+            await self._retire(engine)
+            raise
+        await self._give_back(engine, healthy=True)
+        return True
+
+
+# --- Stored conversations ---
+
+
+class Transcript(NamedTuple):
+    folder: Path | None  # where the conversation began
+    cost: float  # the total that a resumed engine counts on from
+
+
+def config_dir() -> Path:
+    """Where the engine keeps conversations and the login."""
+    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
+
+
+def transcript_path(workspace: Path, session_id: str) -> Path:
+    return config_dir() / "projects" / sdk.project_key_for_directory(workspace) / f"{session_id}.jsonl"
+
+
+def stored_size(workspace: Path, session_id: str) -> int | None:
+    try:
+        with transcript_path(workspace, session_id).open("rb") as file:  # opening refreshes a network share's cache
+            return file.seek(0, os.SEEK_END)
+    except OSError:
+        return None
+
+
+def read_transcript(workspace: Path, session_id: str) -> Transcript:
+    """The one read of the engine's own format: no public call gives the cost that it resumes from."""
+    folder, cost = None, 0.0
+    with transcript_path(workspace, session_id).open("rb") as lines:
+        for line in lines:
+            if folder is None or b'"cost-state"' in line:
+                with suppress(ValueError):  # a killed engine can leave half a line
+                    match json.loads(line):
+                        case {"type": "cost-state", "totalCostUSD": total}:
+                            cost = total
+                        case {"cwd": cwd} if folder is None:
+                            folder = Path(cwd)
+    return Transcript(folder, cost)
+
+
+# --- Options and the sandbox ---
+
+# The permission rule that each tool needs. Reading the workspace needs none, and has to stay without: a bare
+# "Read" or "Write" would open the whole disk.
+TOOL_RULES = {
+    "Read": None,
+    "Glob": None,
+    "Grep": None,
+    "Bash": "Bash",
+    "Write": "Edit(./**)",
+    "Edit": "Edit(./**)",
+    "NotebookEdit": "Edit(./**)",
+    "WebFetch": "WebFetch",
+    "WebSearch": "WebSearch",
+}
+# Sandboxed commands see these variables of ours and no others, since a secret can have any name.
+PLAIN_VARIABLES = "PATH HOME USER LOGNAME SHELL PWD TERM TMPDIR TZ LANG LC_* LD_LIBRARY_PATH PYTHON* MPL* *_NUM_THREADS"
+CREDENTIAL_FILE_VARIABLES = ("GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE", "CLAUDE_CODE_CLIENT_KEY")
+
+
+def engine_options(setup: Setup, resume: str | None, scratch: Path) -> sdk.ClaudeAgentOptions:
+    defaults = {
+        "CLAUDE_CODE_MAX_RETRIES": "6",  # about 35 s of waiting; its own ten take three minutes
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # no telemetry, and no remote flags that change it
+    }
+    env = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "ANALYST_TOKEN": "",  # the engine inherits our environment, and Bash inherits the engine's
+        "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",  # or one conversation's notes reach the next
+        "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # or a turn can end twice
+        "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",  # or it reads the state of a repository around the workspace
+        "CLAUDE_CONFIG_DIR": str(config_dir()) if os.environ.get("CLAUDE_CONFIG_DIR") else "",
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),  # our Python has pandas
+        "TMPDIR": str(scratch),  # it leaves files behind for every conversation
+        "CLAUDE_CODE_TMPDIR": str(scratch),
+        "MPLCONFIGDIR": str(scratch / f"claude-{os.getuid()}" / "matplotlib"),  # where the sandbox can write
+    }
+    return sdk.ClaudeAgentOptions(
+        cwd=setup.workspace,
+        resume=resume,
+        model=setup.model,
+        system_prompt=setup.system_prompt,
+        tools=list(setup.tools),
+        allowed_tools=sorted({rule for tool in setup.tools if (rule := TOOL_RULES[tool])}),
+        permission_mode="dontAsk",  # bypassPermissions refuses to run as root, and would confine nothing
+        setting_sources=[],  # or hooks and CLAUDE.md that one request writes take effect in the next
+        strict_mcp_config=True,
+        settings=json.dumps({"crossSessionInbound": "refuse"}),  # or another Claude session could start a turn
+        sandbox=setup.sandbox,
+        max_turns=setup.max_steps,
+        max_budget_usd=setup.max_budget_usd,
+        include_partial_messages=True,
+        max_buffer_size=32 << 20,  # one picture overflows the default
+        env={name: value for name, value in env.items() if value or name in os.environ},
+        stderr=lambda line: log.warning("engine_stderr", extra={"fields": {"detail": clip(line)}}),
+    )
+
+
+class NoSandbox(Exception):
+    """Says why commands cannot be confined on this machine."""
+
+
+def sandbox_settings() -> sdk.SandboxSettings:
+    """No network, no credentials, no stored conversations, and no writes outside the workspace."""
+    hidden = [name for name in os.environ if not any(fnmatch(name, plain) for plain in PLAIN_VARIABLES.split())]
+    keys = [os.environ[name] for name in hidden if any(fnmatch(name, each) for each in CREDENTIAL_FILE_VARIABLES)]
+    private = [str(config_dir()), "~/.claude", "~/.claude.json", "/run/secrets", *keys]
+    return {
+        "enabled": True,
+        "failIfUnavailable": True,
+        "allowUnsandboxedCommands": False,
+        "enableWeakerNestedSandbox": sys.platform != "darwin" and not bubblewrap_mounts_proc(),
+        "network": {"allowedDomains": [], "strictAllowlist": True},
+        "filesystem": {"denyRead": [os.path.abspath(os.path.expanduser(path)) for path in private if path]},
+        "credentials": {"envVars": [{"name": name, "mode": "deny"} for name in hidden if name.isidentifier()]},
+    }
+
+
+def bubblewrap_mounts_proc() -> bool:
+    """Try it: where bubblewrap is installed and cannot run, the engine starts and then every command fails."""
+    if not (shutil.which("bwrap") and shutil.which("socat")):
+        raise NoSandbox("bubblewrap and socat are not both installed")
+    trial = ["bwrap", "--unshare-user", "--unshare-net", "--unshare-pid", "--ro-bind", "/", "/", "--dev", "/dev"]
+    for proc in (["--proc", "/proc"], []):  # most containers allow only the second
+        tried = subprocess.run([*trial, *proc, "true"], capture_output=True, text=True, check=False)
+        if tried.returncode == 0:
+            return bool(proc)
+    raise NoSandbox(f"bubblewrap cannot run here: {' '.join(tried.stderr.split())}")
