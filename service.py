@@ -21,14 +21,14 @@ import sys
 import time
 import unicodedata
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import uvicorn
@@ -44,7 +44,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import translator
-from translator import ArtifactUpdate, Code, Ending, Progress, log
+from translator import ADVICE, ArtifactUpdate, Code, Ending, Progress, log
 
 __version__ = "0.1.0"
 
@@ -56,7 +56,8 @@ HANDOVER_SECONDS = 0.25  # for a follow-up that overtakes the hang-up before it
 KEEP_ALIVE_SECONDS = 3  # httpx gives up after 5
 STALL_SECONDS = 15  # the engine loses its ending if nobody reads for 30
 BACKLOG_FRAMES = 256
-LAST_WORDS_SECONDS = 1.5  # after the shutdown grace, for endings to be sent
+LAST_WORDS_SECONDS = 0.5  # at shutdown, for the endings to be sent
+COALESCE_SECONDS = 0.001  # a burst of tokens goes out in a few writes, not one each
 
 ANALYST_BRIEF = """\
 You are a careful data analyst. The data is in your working folder: look at the files before you answer.
@@ -176,8 +177,6 @@ STATUSES = {
     "bad_upload": 415,
     "invalid": 422,
     "internal_error": 500,
-    "busy": 503,
-    "shutting_down": 503,
     "workspace_missing": 503,
     "disk_full": 507,
 }
@@ -269,11 +268,8 @@ class Analyst:
         self.connections: list[asyncio.Transport] = []
         self.closing = False
 
-    def count(self, *, running: bool) -> int:
-        return sum(turn.admitted.done() == running for turn in self.turns)
-
-    def turn_in(self, session_id: str | None) -> "Turn | None":
-        return next((turn for turn in self.turns if session_id and turn.session_id == session_id), None)
+    def turn_in(self, session_id: str) -> "Turn | None":
+        return next((turn for turn in self.turns if turn.session_id == session_id), None)
 
     async def begin(self, question: Question) -> "Turn":
         if session_id := question.session_id:
@@ -281,33 +277,30 @@ class Analyst:
                 await asyncio.wait([earlier.ending], timeout=HANDOVER_SECONDS)
                 if earlier.translation.over:  # it is only putting its engine away
                     await asyncio.wait([earlier.ending])
-            known = self.turn_in(session_id) or self.workspace.problem() or await self.engines.knows(session_id)
+            known = await self.engines.knows(session_id)
             if self.turn_in(session_id):
                 raise Refusal("session_busy", "That conversation has a turn running. Wait for it to end.")
-            if not known:
+            if not known and not self.workspace.problem():
                 raise Refusal("not_found", "No such conversation in this workspace. Leave session_id out to start one.")
         return Turn(self, question)
 
-    def shut_down(self, grace: float) -> None:
-        """Refuse what has not begun, give the rest `grace` seconds, then hang up on whoever is left."""
-
-        def stop_turns(*, running_too: bool) -> None:
-            for turn in self.turns:
-                if running_too or not turn.admitted.done():
-                    turn.stop("shutting_down")
-
-        def hang_up() -> None:
-            if self.turns:  # their endings are still owed
-                loop.call_later(LAST_WORDS_SECONDS, hang_up)
-                return
-            for connection in self.connections:
-                connection.abort()
-
+    async def shut_down(self, grace: float) -> None:
+        """Refuse the queue, give running turns `grace` seconds, then hang up on whoever is left."""
         self.closing = True
-        loop = asyncio.get_running_loop()
-        stop_turns(running_too=grace == 0)
-        loop.call_later(grace, lambda: stop_turns(running_too=True))
-        loop.call_later(grace + LAST_WORDS_SECONDS, hang_up)
+        for turn in self.turns:
+            if not turn.admitted or grace == 0:
+                turn.stop("shutting_down")
+        await asyncio.sleep(grace)
+        for turn in self.turns:
+            turn.stop("shutting_down")
+        await self.turns_ended()
+        await asyncio.sleep(LAST_WORDS_SECONDS)
+        for connection in self.connections:
+            connection.abort()
+
+    async def turns_ended(self) -> None:
+        if self.turns:
+            await asyncio.wait([turn.ending for turn in self.turns])
 
 
 def choose_sandbox(mode: str) -> Any:
@@ -321,15 +314,16 @@ def choose_sandbox(mode: str) -> Any:
 
 
 class Turn:
-    """One question, from the queue to its ending. It runs as its own task, which a client can only ask to stop."""
+    """One question, from the queue to its ending. It runs as its own task, which others can only ask to stop."""
 
     def __init__(self, analyst: Analyst, question: Question) -> None:
         self.translation = translator.Translation()
-        self.admitted: asyncio.Future[Refusal | None] = asyncio.Future()
+        self.admitted = False
+        self.left_queue = asyncio.Event()
         self._analyst, self._question = analyst, question
         self._artifacts = Artifacts(analyst.workspace, self._publish)
         self._frames: asyncio.Queue[bytes] = asyncio.Queue()
-        self._limit: asyncio.Timeout | None = None
+        self._leash: asyncio.Timeout | None = None
         self._arrived = time.monotonic()
         self._queue_ms = self._tool_calls = 0
         self._first_text_ms: int | None = None
@@ -341,75 +335,68 @@ class Turn:
         return self.translation.session_id or self._question.session_id
 
     def stop(self, code: Code) -> None:
-        self.translation.fail(code)
-        if self._limit and not self._limit.expired():
-            self._limit.reschedule(0)
+        if not self.translation.over:
+            self.translation.fail(code)
+            if self._leash:
+                self._leash.reschedule(0)
 
     async def frames(self) -> AsyncIterator[bytes]:
-        """Whatever has piled up goes out in one write."""
-        while not (self.ending.done() and self._frames.empty()):
-            batch = [await self._frames.get()]
-            batch += [self._frames.get_nowait() for _ in range(self._frames.qsize())]
+        while True:
+            batch = [await self._frames.get(), *(self._frames.get_nowait() for _ in range(self._frames.qsize()))]
             for _ in batch:
                 self._frames.task_done()
+            last = self.ending.done()
             yield b"".join(batch)
+            if last:
+                return
+            await asyncio.sleep(COALESCE_SECONDS)
 
     async def _run(self) -> Ending:
-        """Every turn leaves by this door: one ending, one freed slot, one log line."""
-        refusal = await self._queue()
-        self._queue_ms = self._elapsed_ms()
-        self.admitted.set_result(refusal)
-        if refusal is None:
+        """Every turn leaves by this door, with one ending and one log line."""
+        analyst, translation = self._analyst, self.translation
+        for step in (self._work, self._artifacts.finish):
             try:
-                await self._work()
-            finally:
-                self._analyst.slots.release()
-        self._analyst.turns.remove(self)
-        ending = self.translation.ending(self._artifacts.announced, max(1, self._elapsed_ms() - self._queue_ms))
+                await step()
+            except Exception as error:
+                if not (isinstance(error, TimeoutError) and translation.over):  # that is `stop` pulling the leash
+                    translation.fail("engine_failed")
+                    translation.detail = repr(error)
+        analyst.turns.remove(self)
+        ending = translation.ending(list(self._artifacts.announced), max(1, self._elapsed_ms() - self._queue_ms))
+        if ending["type"] == "error" and ending["code"] == "engine_failed":  # name the cause, where we know it
+            if analyst.closing:
+                ending["code"], ending["message"] = "shutting_down", ADVICE["shutting_down"]
+            elif missing := analyst.workspace.problem():
+                ending["code"], ending["message"] = "workspace_missing", missing
         self._frames.put_nowait(frame(ending))
-        self._log(refusal.code if refusal and not self.translation.over else ending.get("code", "complete"))
+        self._log(ending.get("code", "complete"))
         return ending
 
-    @asynccontextmanager
-    async def _within(self, seconds: float) -> AsyncIterator[None]:
-        """Raises TimeoutError when the time is up or `stop` is called."""
-        if self.translation.over:
-            raise TimeoutError
-        try:
-            async with asyncio.timeout(seconds) as self._limit:
-                yield
-        finally:
-            self._limit = None
+    async def _work(self) -> None:
+        analyst, question = self._analyst, self._question
+        async with asyncio.timeout(None) as self._leash, self._slot():
+            if missing := analyst.workspace.problem():
+                return self.translation.fail("workspace_missing", missing)
+            with after(analyst.settings.timeout_seconds, lambda: self.stop("timeout")):
+                await analyst.engines.run(question.message, question.session_id, self.translation, self._emit)
 
-    async def _queue(self) -> Refusal | None:
+    @asynccontextmanager
+    async def _slot(self) -> AsyncIterator[None]:
         analyst, settings = self._analyst, self._analyst.settings
         room = len(analyst.turns) <= settings.max_concurrency * (1 + QUEUE_PER_SLOT)
         if analyst.closing:
             self.stop("shutting_down")
-        with suppress(TimeoutError):
-            async with self._within(settings.queue_seconds if room else 0):
-                await analyst.slots.acquire()
-                return None
-        if analyst.closing:
-            return Refusal("shutting_down", translator.ADVICE["shutting_down"])
-        return Refusal("busy", "Every slot is taken. Try again shortly, or raise ANALYST_MAX_CONCURRENCY.")
-
-    async def _work(self) -> None:
-        analyst, question, translation = self._analyst, self._question, self.translation
-        timer = asyncio.get_running_loop().call_later(analyst.settings.timeout_seconds, self.stop, "timeout")
         try:
-            if missing := analyst.workspace.problem():
-                return translation.fail("workspace_missing", missing)
-            async with self._within(math.inf):
-                await analyst.engines.run(question.message, question.session_id, translation, self._emit)
-        except Exception as error:
-            if not translation.over:
-                translation.detail = repr(error)
-                missing = analyst.workspace.problem()
-                translation.fail("workspace_missing" if missing else "engine_failed", missing)
+            with after(settings.queue_seconds if room else 0, lambda: self.stop("busy")):
+                await analyst.slots.acquire()
+            self.admitted = not self.translation.over
         finally:
-            timer.cancel()
-        await self._artifacts.finish()
+            self._queue_ms = self._elapsed_ms()
+            self.left_queue.set()
+        try:
+            yield
+        finally:
+            analyst.slots.release()
 
     async def _emit(self, event: Progress) -> None:
         self._publish(event)
@@ -445,6 +432,16 @@ class Turn:
         log.info("turn", extra={"fields": line})
 
 
+@contextmanager
+def after(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    """Act if the block is still running after that long."""
+    timer = asyncio.get_running_loop().call_later(seconds, action)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def frame(event: Progress | Ending) -> bytes:
     # ASCII, because some clients split lines at U+2028 and a lone surrogate has no UTF-8.
     return b"data: %s\n\n" % json.dumps(event).encode()
@@ -460,11 +457,8 @@ class TurnStream(EventSourceResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_or_drop(message: Message) -> None:
             # sse-starlette's send_timeout would leave the socket open, waiting to flush.
-            stall = asyncio.get_running_loop().call_later(STALL_SECONDS, scope["connection"].abort)
-            try:
+            with after(STALL_SECONDS, scope["connection"].abort):
                 await send(message)
-            finally:
-                stall.cancel()
 
         try:
             await super().__call__(scope, receive, send_or_drop)
@@ -484,9 +478,8 @@ async def chat(request: Request) -> Response:
 
     watching = asyncio.create_task(stop_on_hang_up())
     try:
-        if refusal := await asyncio.shield(turn.admitted):
-            raise refusal
-        if question.stream:
+        await turn.left_queue.wait()
+        if turn.admitted and question.stream:
             return TurnStream(turn)
         ending = await asyncio.shield(turn.ending)
     finally:
@@ -504,6 +497,12 @@ KINDS: dict[str, Literal["image", "markdown", "file"]] = {
 # The agent writes these files, so a page or an SVG among them must not run as our origin.
 INERT = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
 NO_SUCH_FILE = "No such file. GET /files lists them; dotted names and links out of the workspace are never served."
+
+
+class Version(NamedTuple):
+    size: int
+    modified: float
+    changed_ns: int  # unlike `modified`, no command can set this back
 
 
 class Workspace:
@@ -542,6 +541,8 @@ class Workspace:
         """Write beside the target and swap when whole. True if a file was replaced."""
         if (self._root / path).is_dir():
             raise IsADirectoryError(errno.EISDIR, "It is a folder")
+        if any(len(os.fsencode(part)) > 255 for part in path.parts):  # found out later, it would leave new folders
+            raise OSError(errno.ENAMETOOLONG, "A name in it is over 255 bytes")
         partial = f".upload-{uuid.uuid4().hex}"
         with self.opened(next(each for each in path.parents if (self._root / each).exists())) as nearest:
             try:
@@ -560,10 +561,10 @@ class Workspace:
                 with suppress(FileNotFoundError):
                     os.unlink(partial, dir_fd=nearest)
 
-    async def scan(self) -> dict[str, os.stat_result]:
+    async def scan(self) -> dict[str, Version]:
         return await asyncio.get_running_loop().run_in_executor(self._scanner, self._scan)
 
-    def _scan(self) -> dict[str, os.stat_result]:
+    def _scan(self) -> dict[str, Version]:
         found, prefixes = {}, [""]
         while prefixes:
             prefix = prefixes.pop()
@@ -576,7 +577,8 @@ class Workspace:
                         if entry.is_dir(follow_symlinks=False):
                             prefixes.append(name + "/")
                         elif entry.is_file():
-                            found[name] = entry.stat()
+                            status = entry.stat()
+                            found[name] = Version(status.st_size, status.st_mtime, status.st_ctime_ns)
         return found
 
 
@@ -584,10 +586,10 @@ class Artifacts:
     """Announces the files that change during one turn. It scans beside the turn, and only if a tool is called."""
 
     def __init__(self, workspace: Workspace, publish: Callable[[Progress], None]) -> None:
-        self.announced: list[str] = []
+        self.announced: dict[str, None] = {}  # an ordered set
         self._workspace, self._publish = workspace, publish
         self._began_ns = time.time_ns()
-        self._known: dict[str, tuple[int, int]] | None = None
+        self._known: dict[str, Version] | None = None
         self._scanning: asyncio.Task[None] | None = None
         self._due = False
 
@@ -606,19 +608,15 @@ class Artifacts:
 
     async def _catch_up(self) -> None:
         if self._known is None:  # the first tool races this scan, so what it has already touched is left out
-            versions = await self._versions()
-            self._known = {path: version for path, version in versions.items() if version[0] < self._began_ns}
+            found = await self._workspace.scan()
+            self._known = {path: version for path, version in found.items() if version.changed_ns < self._began_ns}
         while self._due:
             self._due = False
-            before, self._known = self._known, await self._versions()
-            for path, (_, size) in sorted(self._known.items() - before.items()):
+            before, self._known = self._known, await self._workspace.scan()
+            for path in sorted(path for path, version in self._known.items() if version != before.get(path)):
                 kind = KINDS.get(os.path.splitext(path)[1].lower(), "file")
-                self._publish(ArtifactUpdate(type="artifact_update", path=path, kind=kind, size=size))
-                if path not in self.announced:
-                    self.announced.append(path)
-
-    async def _versions(self) -> dict[str, tuple[int, int]]:
-        return {path: (each.st_ctime_ns, each.st_size) for path, each in (await self._workspace.scan()).items()}
+                self._publish(ArtifactUpdate(type="artifact_update", path=path, kind=kind, size=self._known[path].size))
+                self.announced[path] = None
 
 
 def workspace_of(request: Request) -> Workspace:
@@ -629,11 +627,9 @@ def workspace_of(request: Request) -> Workspace:
 
 
 async def list_files(request: Request) -> Response:
-    def listing(found: dict[str, os.stat_result]) -> Response:
-        files = [
-            {"path": path, "size": each.st_size, "modified": rfc3339(each.st_mtime)} for path, each in found.items()
-        ]
-        return json_response({"files": sorted(files, key=lambda file: str(file["path"]))})
+    def listing(found: dict[str, Version]) -> Response:
+        files = [{"path": path, "size": size, "modified": rfc3339(at)} for path, (size, at, _) in sorted(found.items())]
+        return json_response({"files": files})
 
     return await asyncio.to_thread(listing, await workspace_of(request).scan())
 
@@ -787,9 +783,9 @@ async def health(request: Request) -> Response:
     problem = analyst.workspace.problem() or analyst.engines.problem
     state = {
         "version": __version__,
-        "problem": translator.ADVICE["shutting_down"] if analyst.closing else problem,
-        "running": analyst.count(running=True),
-        "waiting": analyst.count(running=False),
+        "problem": ADVICE["shutting_down"] if analyst.closing else problem,
+        "running": sum(turn.admitted for turn in analyst.turns),
+        "waiting": sum(not turn.admitted for turn in analyst.turns),
         "idle": len(analyst.engines.idle),
         "sandbox": analyst.setup.sandbox is not None,
     }
@@ -839,12 +835,12 @@ def start_logging() -> None:
         logger.setLevel(level)
 
 
-def on_signal(number: signal.Signals, action: Callable[[], None]) -> None:
+def on_signal(number: signal.Signals, action: Callable[[], Coroutine[None, None, None]]) -> None:
     """Act, then let uvicorn have the signal. It ends the lifespan only after the requests, which is too late."""
     loop, uvicorns = asyncio.get_running_loop(), signal.getsignal(number)
 
     def handle(number: int, stack: FrameType | None) -> None:
-        loop.call_soon_threadsafe(action)
+        asyncio.run_coroutine_threadsafe(action(), loop)
         if callable(uvicorns):
             uvicorns(number, stack)
 
@@ -862,7 +858,7 @@ def create_app(settings: Settings) -> Starlette:
         on_signal(signal.SIGINT, lambda: analyst.shut_down(0))
         async with analyst.engines.running():
             yield
-            await asyncio.gather(*[turn.ending for turn in analyst.turns])  # those whose clients left
+            await analyst.turns_ended()  # those whose clients left
 
     app = Starlette(
         routes=[

@@ -8,6 +8,8 @@ import asyncio
 import json
 import logging
 import os
+import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -38,6 +40,7 @@ Code = Literal[
     "timeout",
     "engine_failed",
     "shutting_down",
+    "busy",  # only ever a refusal: no stream has opened
     "client_left",  # only ever logged: nobody is there to read it
 ]
 
@@ -138,6 +141,7 @@ ADVICE: dict[Code, str] = {
     "timeout": "The turn ran out of time. Ask for less at once, or raise ANALYST_TIMEOUT_SECONDS.",
     "engine_failed": "The agent's engine failed. Try again; if it keeps failing, the server's log has the cause.",
     "shutting_down": "The server is shutting down. Try again when it is back.",
+    "busy": "Every slot is taken. Try again shortly, or raise ANALYST_MAX_CONCURRENCY.",
     "client_left": "The client hung up or stopped reading.",
 }
 MODEL_ERROR_ADVICE = {
@@ -175,7 +179,7 @@ class Translation:
         self.detail: str | None = None  # the engine's words about the failure
         self._reply = ""  # confirmed prose since the last tool result
         self._unconfirmed = ""  # prose sent as deltas that the engine has not yet kept
-        self._cut = False  # the model's stream ended with prose unconfirmed
+        self._call: Literal["streaming", "cut"] | None = None  # a model call that has not finished
         self._attempt = 0
         self._waited_ms = 0
         self._key_refused = False
@@ -235,16 +239,19 @@ class Translation:
                 return [Delta(type="text_delta", text=text)]
             case {"delta": {"type": "thinking_delta", "thinking": text}} if text:
                 return [Delta(type="thinking_delta", text=text)]
-            case {"type": "message_delta"} if self._unconfirmed.isspace():
-                self._confirm()  # the engine drops a blank block, which is no cut
-            case {"type": "message_stop"}:
-                self._cut = bool(self._unconfirmed)
-            case {"type": "message_start"} if self._unconfirmed:
-                return [self._retry()]  # the engine does not announce every retry
+            case {"type": "message_start"}:
+                events: list[Progress] = [self._retry()] if self._call else []  # not every retry is announced
+                self._call = "streaming"
+                return events
+            case {"type": "message_delta"}:  # only a call that finishes has one
+                self._call = None
+                self._confirm()
+            case {"type": "message_stop"} if self._call:
+                self._call = "cut"
         return []
 
     def _finished(self, block: sdk.ContentBlock, from_model: bool) -> list[Progress]:
-        events: list[Progress] = [self._retry()] if self._cut and from_model else []
+        events: list[Progress] = [self._retry()] if self._call == "cut" and from_model else []
         match block:
             case sdk.TextBlock(text=text) if from_model:
                 if text and not self._unconfirmed:  # after some errors the engine asks again without streaming
@@ -278,10 +285,12 @@ class Translation:
             self.fail("model_unavailable")
         else:
             return [self._retry(status, delay_ms)]
+        if self.over:
+            self.detail = f"Gave up on status {status}, with a retry due in {delay_ms} ms."
         return []
 
     def _retry(self, status: int | None = None, delay_ms: int = 0) -> Retry:
-        discarded, self._unconfirmed, self._cut = self._unconfirmed, "", False
+        discarded, self._unconfirmed, self._call = self._unconfirmed, "", None
         self._attempt += 1
         reason = RETRY_REASONS.get(status, f"The model API answered with status {status}.")
         return Retry(type="retry", attempt=self._attempt, delay_ms=delay_ms, reason=reason, discard_text=discarded)
@@ -335,7 +344,7 @@ class Engine:
         self.idle_since = time.monotonic()
         self._setup = setup
         self._folder = folder_identity(setup.workspace)
-        self._scratch = Path(tempfile.mkdtemp(prefix="analyst-"))
+        self._scratch = Path(tempfile.gettempdir(), f"analyst-{secrets.token_hex(6)}")
         self._client = sdk.ClaudeSDKClient(engine_options(setup, resume, self._scratch))
         self._pid = 0
         self._helpers: list[int] = []
@@ -347,6 +356,7 @@ class Engine:
         self._placeholder: str | None = None  # the empty conversation that a clear stores
 
     async def start(self) -> None:
+        self._scratch.mkdir(0o700)
         while True:
             before = await self._stored_cost()
             await self._client.connect()
@@ -514,10 +524,12 @@ class Engines:
                 await engine.ask(prompt, turn, emit)
             except Exception:
                 if turn.session_id or not was_idle:
+                    turn.fail("engine_failed")  # now, or the result read while stopping it could pass for success
                     raise
                 # It died while idle, and the turn has not begun: take another.
             finally:
                 await self._give_back(engine, healthy=turn.over and turn.failure is None)
+                self._turn_ended.set()
 
     async def _take(self, session_id: str | None) -> Engine:
         self._retire_unfit()
@@ -556,7 +568,6 @@ class Engines:
             engine.idle_since = time.monotonic()
         else:
             await self._retire(engine)
-        self._turn_ended.set()
 
     def _retire(self, engine: Engine) -> Awaitable[None]:
         """Close it, whether or not the caller waits."""
@@ -574,25 +585,23 @@ class Engines:
             self._retire(engine)
 
     async def _tend(self) -> None:
-        backoff = 1
+        """Keep `warm` engines idle, one of them blank."""
+        backoff, quiet = 1, True
         while True:
             self._turn_ended.clear()
             try:
-                worked = await self._tend_once()
+                while await self._tend_once(may_start=quiet):
+                    backoff = 1
             except Exception as error:
                 log.error("engine_not_ready", extra={"fields": {"detail": repr(error), "retry_in_s": backoff}})
                 await asyncio.sleep(backoff)
                 backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
-                continue
-            if worked:
-                backoff = 1
-            else:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(TEND_SECONDS):
-                        await self._turn_ended.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TEND_SECONDS):
+                    await self._turn_ended.wait()
+            quiet = not self._turn_ended.is_set()  # turns that keep ending refill the pool more cheaply than starts
 
-    async def _tend_once(self) -> bool:
-        """Take one step towards `warm` idle engines, one of them blank. False if none is needed."""
+    async def _tend_once(self, may_start: bool) -> bool:
         self._retire_unfit()
         if len(self.idle) > self._warm and time.monotonic() - self.idle[0].idle_since > SURPLUS_IDLE_SECONDS:
             await self._retire(self.idle[0])
@@ -600,7 +609,7 @@ class Engines:
         short = len(self.idle) < self._warm or self.problem is not None
         if len(self.idle) > 1 and all(engine.session_id for engine in self.idle):
             engine = self.idle.pop(0)
-        elif short and len(self._all) < self._most and self._setup.workspace.is_dir():
+        elif may_start and short and len(self._all) < self._most and self._setup.workspace.is_dir():
             engine = self._add()
         else:
             return False
@@ -673,39 +682,56 @@ PLAIN_VARIABLES = "PATH HOME USER LOGNAME SHELL PWD TERM TMPDIR TZ LANG LC_* LD_
 CREDENTIAL_FILE_VARIABLES = ("GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE", "CLAUDE_CODE_CLIENT_KEY")
 
 
+ENGINE_DEFAULTS = {
+    "CLAUDE_CODE_MAX_RETRIES": "6",  # about 35 s of waiting; its own ten take three minutes
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # no telemetry, and no remote flags that change its behaviour
+}
+ENGINE_VARIABLES = {
+    "ANALYST_TOKEN": "",  # the engine inherits our environment, and Bash inherits the engine's
+    "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",  # or one conversation's notes reach the next
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # or a turn can end twice
+    "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",  # or a refused answer is streamed twice
+    "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",  # or it runs git, unconfined, on a repository that Bash can plant
+    # The agent has no use for these three, and each clear would load them again.
+    "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": "1",
+    "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",
+    "CLAUDE_AGENT_SDK_DISABLE_BUILTIN_AGENTS": "1",
+}
+ENGINE_SETTINGS = {
+    "crossSessionInbound": "refuse",  # or another Claude session on this machine could start a turn
+    "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in ("agents-md", "plugin-authoring", "verbs")},
+}
+
+
 def engine_options(setup: Setup, resume: str | None, scratch: Path) -> sdk.ClaudeAgentOptions:
-    defaults = {
-        "CLAUDE_CODE_MAX_RETRIES": "6",  # about 35 s of waiting; its own ten take three minutes
-        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # no telemetry, and no remote flags that change it
-    }
-    env = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
-        "ANALYST_TOKEN": "",  # the engine inherits our environment, and Bash inherits the engine's
-        "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",  # or one conversation's notes reach the next
-        "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # or a turn can end twice
-        "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",  # or it reads the state of a repository around the workspace
-        "CLAUDE_CONFIG_DIR": str(config_dir()) if os.environ.get("CLAUDE_CONFIG_DIR") else "",
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),  # our Python has pandas
-        "TMPDIR": str(scratch),  # it leaves files behind for every conversation
-        "CLAUDE_CODE_TMPDIR": str(scratch),
-        "MPLCONFIGDIR": str(scratch / f"claude-{os.getuid()}" / "matplotlib"),  # where the sandbox can write
-    }
+    env = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()} | ENGINE_VARIABLES
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # our Python has pandas
+    env["TMPDIR"] = env["CLAUDE_CODE_TMPDIR"] = str(scratch)  # it leaves files behind for every conversation
+    # In the sandbox's temp folder, or every chart comes with complaints about a read-only cache.
+    env["XDG_CACHE_HOME"] = env["MPLCONFIGDIR"] = str(scratch / f"claude-{os.getuid()}" / "cache")
+    if "CLAUDE_CONFIG_DIR" in os.environ:
+        env["CLAUDE_CONFIG_DIR"] = str(config_dir())  # a relative one would land in the workspace
+    config_pattern = re.sub(r"[][()?\\]", "*", str(config_dir()))  # these have meanings in a rule
     return sdk.ClaudeAgentOptions(
         cwd=setup.workspace,
         resume=resume,
         model=setup.model,
-        system_prompt=setup.system_prompt,
+        # A snapshot would double each transcript, and hold old conversations to an old prompt.
+        system_prompt={"type": "custom", "prompt": setup.system_prompt, "snapshot": False},
         tools=list(setup.tools),
         allowed_tools=sorted({rule for tool in setup.tools if (rule := TOOL_RULES[tool])}),
         permission_mode="dontAsk",  # bypassPermissions refuses to run as root, and would confine nothing
         setting_sources=[],  # or hooks and CLAUDE.md that one request writes take effect in the next
         strict_mcp_config=True,
-        settings=json.dumps({"crossSessionInbound": "refuse"}),  # or another Claude session could start a turn
+        extra_args={"safe-mode": None},  # nor does it look for skills, plugins or styles
+        # The engine lets its file tools read every stored conversation of the workspace.
+        settings=json.dumps(ENGINE_SETTINGS | {"permissions": {"deny": [f"Read(/{config_pattern}/**)"]}}),
         sandbox=setup.sandbox,
         max_turns=setup.max_steps,
         max_budget_usd=setup.max_budget_usd,
         include_partial_messages=True,
         max_buffer_size=32 << 20,  # one picture overflows the default
-        env={name: value for name, value in env.items() if value or name in os.environ},
+        env=env,
         stderr=lambda line: log.warning("engine_stderr", extra={"fields": {"detail": clip(line)}}),
     )
 
@@ -725,7 +751,10 @@ def sandbox_settings() -> sdk.SandboxSettings:
         "allowUnsandboxedCommands": False,
         "enableWeakerNestedSandbox": sys.platform != "darwin" and not bubblewrap_mounts_proc(),
         "network": {"allowedDomains": [], "strictAllowlist": True},
-        "filesystem": {"denyRead": [os.path.abspath(os.path.expanduser(path)) for path in private if path]},
+        "filesystem": {
+            "denyRead": [os.path.abspath(os.path.expanduser(path)) for path in private if path],
+            "denyWrite": ["/tmp/claude", "~/.npm/_logs"],  # open by default
+        },
         "credentials": {"envVars": [{"name": name, "mode": "deny"} for name in hidden if name.isidentifier()]},
     }
 
