@@ -1,0 +1,101 @@
+"""The sample questions that the offline model knows. It runs a fixed command and reports what came back."""
+
+import re
+
+PACE = 0.04
+MARCH, WEEKENDS, CHART = QUESTIONS = (
+    "Which store did best in March?",
+    "Which category sells best on weekends?",
+    "Chart monthly revenue by store and write a report.",
+)
+CANNOT = "I am a scripted stand-in, not a real model, so I cannot answer that. I know these questions:\n{}\n{}".format(
+    "\n".join(f"- {question}" for question in QUESTIONS),
+    "For any other, set ANTHROPIC_API_KEY and use `make run`.",
+)
+
+RANK_STORES = """\
+awk -F, 'NR==FNR {name[$1]=$2} $1~/^2026-03/ {sum[name[$2]]+=$5} END {for (s in sum) printf "%.2f %s\\n", sum[s], s}' \
+stores.csv sales.csv | sort -rn"""
+RANK_CATEGORIES = """\
+python3 - <<'END'
+import pandas as pd
+sales = pd.read_csv("sales.csv", parse_dates=["date"]).merge(pd.read_csv("products.csv"), on="product_id")
+totals = sales[sales.date.dt.day_of_week >= 5].groupby("category").revenue.sum().sort_values(ascending=False)
+for category, revenue in totals.items():
+    print(f"{revenue:.2f} {category}")
+END"""
+DRAW = """\
+mkdir -p out && python3 - "$(mktemp -d out/monthly-XXXX)" <<'END'
+import sys
+import pandas as pd
+folder = sys.argv[1]
+sales = pd.read_csv("sales.csv").merge(pd.read_csv("stores.csv"), on="store_id")
+table = sales.assign(month=sales.date.str[:7]).pivot_table("revenue", "month", "name", "sum")
+axes = table.plot(marker="o", figsize=(8, 4.5), title="Monthly revenue by store", xlabel="", ylabel="Revenue")
+axes.legend(title=None)
+axes.figure.savefig(f"{folder}/revenue.png", dpi=110, bbox_inches="tight")
+print(folder)
+for store, revenue in table.sum().sort_values(ascending=False).items():
+    print(f"{revenue:.2f} {store}")
+END"""
+
+
+def ranking(lines):
+    return [(name, f"{float(revenue):,.2f}") for revenue, name in (line.split(" ", 1) for line in lines)]
+
+
+def winner(lines, when):
+    (first, most), (second, next_most), *_ = ranking(lines)
+    return f"**{first}** took the most {when}: {most}, ahead of {second} with {next_most}."
+
+
+def best_store(outputs):
+    if not outputs:
+        return {"text": "Adding up March. ", "tools": [["Bash", {"command": RANK_STORES}]]}
+    return {"text": winner(outputs[0], "in March")}
+
+
+def best_category(outputs):
+    if not outputs:
+        return {"text": "Adding up Saturdays and Sundays. ", "tools": [["Bash", {"command": RANK_CATEGORIES}]]}
+    return {"text": winner(outputs[0], "on weekends")}
+
+
+def chart(outputs):
+    if not outputs:
+        return {"text": "Drawing the chart. ", "tools": [["Bash", {"command": DRAW}]]}
+    folder, *totals = outputs[0]
+    if len(outputs) == 1:
+        rows = "".join(f"| {store} | {revenue} |\n" for store, revenue in ranking(totals))
+        report = f"# Revenue by store\n\n![Monthly revenue](revenue.png)\n\n| Store | Revenue |\n|---|---:|\n{rows}"
+        write = ["Write", {"file_path": f"{folder}/report.md", "content": report}]
+        return {"text": "Writing the report. ", "tools": [write]}
+    return {"text": f"{winner(totals, 'overall')} See {folder}/revenue.png and {folder}/report.md."}
+
+
+BEST = "best|top|most|highest"
+ANSWERS = [
+    (("chart|plot|graph", "revenue|sales"), chart),
+    ((BEST, "store|shop", "march"), best_store),
+    ((BEST, "categor", "weekend"), best_category),
+]
+
+
+def text_of(result):
+    content = result.get("content", "")
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    return text.partition("<system-reminder>")[0].strip()
+
+
+def reply(prompt, results):
+    """The offline model's next step."""
+    answer = next((answer for words, answer in ANSWERS if all(re.search(each, prompt, re.I) for each in words)), None)
+    if answer is None:
+        return {"text": CANNOT, "pace": PACE}
+    returned = [step[0] for step in results]
+    if not any(result.get("is_error") for result in returned):
+        try:
+            return answer([text_of(result).splitlines() for result in returned]) | {"pace": PACE}
+        except ValueError:
+            pass
+    return {"text": f"My script needs the sample data, and its command gave:\n{text_of(returned[-1])}", "pace": PACE}
