@@ -1,0 +1,50 @@
+import pytest
+from hypothesis import settings
+
+import translator
+
+pytest.register_assert_rewrite("client", "grammar", "lab")
+
+from lab import open_lab  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def checked_lab():
+    with open_lab() as lab:
+        yield lab
+        lab.close()
+        for server in lab.servers:
+            assert "Traceback" not in server.log(), server.log()
+
+
+@pytest.fixture
+def lab():
+    """For a test that needs a service of its own."""
+    yield from checked_lab()
+
+
+@pytest.fixture(scope="session")
+def shared_lab():
+    yield from checked_lab()
+
+
+@pytest.fixture(scope="session")
+def server(shared_lab):
+    """One service for the tests that leave it as they found it."""
+    return shared_lab.start(ANALYST_WARM_ENGINES=2, CLAUDE_CODE_MAX_RETRIES=2, ANALYST_MAX_UPLOAD_BYTES=1_000_000)
+
+
+@pytest.fixture
+def start(lab):
+    """Starts a service with one warm engine, to spare the suite the other three."""
+    return lambda **options: lab.start(**{"ANALYST_WARM_ENGINES": 1} | options)
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    try:
+        translator.bubblewrap_mounts_proc()
+    except translator.NoSandbox as reason:
+        pytest.skip(f"no sandbox: {reason}")

@@ -1,0 +1,49 @@
+"""The legal order of a turn's events, written down once. Every stream that the tests read passes through it."""
+
+USAGE = {"input_tokens", "output_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"}
+MIDDLE = {"text_delta", "thinking_delta", "tool_use_start", "tool_result", "retry", "artifact_update"}
+
+
+class Story:
+    """A whole turn. Making one asserts the grammar."""
+
+    def __init__(self, events):
+        self.events = list(events)
+        *before, self.ending = self.events
+        self.outcome = self.ending.get("code", self.ending["type"])
+        self.session_id = self.ending.get("session_id")
+        self.prose = ""  # as a client that honours `retry` shows it
+        assert self.ending["type"] in ("complete", "error"), self.ending
+        if before:
+            assert before[0] == {"type": "session_start", "session_id": self.session_id}
+            self._check_middle(before[1:])
+            assert self.ending["files"] == list(dict.fromkeys(each["path"] for each in self.of("artifact_update")))
+        else:
+            assert self.ending["type"] == "error" and self.session_id is None
+        if self.outcome == "complete":
+            assert self.prose.endswith(self.ending["reply"])
+            assert set(self.ending["usage"]) == USAGE and self.ending["total_cost_usd"] >= 0
+        else:
+            assert self.ending["message"] and "Traceback" not in self.ending["message"]
+
+    def _check_middle(self, events):
+        running = set()
+        for event in events:
+            assert event["type"] in MIDDLE, event
+            match event["type"]:
+                case "text_delta":
+                    self.prose += event["text"]
+                case "retry":
+                    assert self.prose.endswith(event["discard_text"]) and event["attempt"] >= 1
+                    self.prose = self.prose.removesuffix(event["discard_text"])
+                case "tool_use_start":
+                    running.add(event["tool_id"])
+                case "tool_result":
+                    running.remove(event["tool_id"])
+
+    def of(self, kind):
+        return [event for event in self.events if event["type"] == kind]
+
+    @property
+    def results(self):
+        return [event["content"] for event in self.of("tool_result")]

@@ -1,0 +1,120 @@
+"""Clients that leave, a full house, and a server that is told to stop."""
+
+import os
+import signal
+import socket
+import time
+
+import psutil
+import pytest
+
+from lab import eventually
+from offline_model import bash, script
+
+
+def held(lab, server, gate="gate", **fields):
+    """A turn that sits in a tool until the file `gate` appears."""
+    exchange = server.ask(script(bash(f"touch .at-{gate}; until [ -e {gate} ]; do sleep 0.05; done")), **fields)
+    eventually((lab.workspace / f".at-{gate}").exists)
+    return exchange
+
+
+def queued(server, message):
+    waiting = server.health()["waiting"]
+    exchange = server.ask(message)
+    eventually(lambda: server.health()["waiting"] > waiting)
+    return exchange
+
+
+def outcomes(server):
+    return [line["outcome"] for line in server.logged("turn")]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_hanging_up_in_a_tool_stops_the_command_and_the_agent(server, shared_lab, stream):
+    exchange = server.ask(script(bash("sleep 77"), bash("touch too-late")), stream=stream)
+    eventually(lambda: shared_lab.processes("sleep 77"))
+    exchange.hang_up()
+    eventually(lambda: not shared_lab.processes("sleep 77") and server.health()["running"] == 0)
+    line = server.logged("turn")[-1]
+    assert (line["outcome"], line["tool_calls"], line["cost_usd"]) == ("client_left", 1, 0.001)
+    assert not (shared_lab.workspace / "too-late").exists()
+
+
+@pytest.mark.parametrize("warm", [0, 1])
+def test_hanging_up_at_any_moment_frees_the_slot(lab, start, warm):
+    server = start(ANALYST_WARM_ENGINES=warm, ANALYST_MAX_CONCURRENCY=1)
+    for count, pause in enumerate((0, 0.005, 0.05, 0.6), 1):
+        eventually(lambda: server.health()["idle"] >= warm)
+        exchange = server.ask(script({"text": "word ", "repeat": 400, "pace": 0.05, **bash("touch too-late")}))
+        assert exchange.response.status == 200
+        time.sleep(pause)
+        exchange.hang_up()
+        eventually(lambda: outcomes(server) == ["client_left"] * count)  # noqa: B023
+    assert server.chat(script()).outcome == "complete" and not (lab.workspace / "too-late").exists()
+
+
+def test_a_client_that_stops_reading_is_dropped(start):
+    server = start(patch="service.STALL_SECONDS = 0.5")
+    exchange = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1500}))
+    exchange.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    eventually(lambda: outcomes(server) == ["client_left"], 40)
+    ports = [each.raddr.port for each in psutil.Process(server.process.pid).net_connections() if each.raddr]
+    assert exchange.socket.getsockname()[1] not in ports and "ERROR" not in server.log()
+    exchange.hang_up()
+
+
+def test_the_queue_is_short_bounded_and_first_come(lab, start):
+    server = start(ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=60)
+    first = held(lab, server)
+    waiting = [queued(server, script()) for _ in range(4)]
+    overflow = server.ask("hi").finish()
+    assert overflow.refusal() == (503, "busy") and int(overflow.headers["retry-after"]) > 0
+    waiting.pop(1).hang_up()
+    eventually(lambda: server.health()["waiting"] == 3)
+    (lab.workspace / "gate").touch()
+    sessions = [exchange.story().session_id for exchange in (first, *waiting)]
+    assert [line["session_id"] for line in server.logged("turn")] == [None, None, *sessions]
+    assert outcomes(server) == ["busy", "client_left", *["complete"] * 4]
+
+
+@pytest.mark.parametrize("seconds", [0, 0.2])
+def test_waiting_too_long_is_refused_before_any_stream(lab, start, seconds):
+    server = start(ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=seconds)
+    first = held(lab, server)
+    assert server.ask("hi").finish().refusal() == (503, "busy")
+    (lab.workspace / "gate").touch()
+    assert (first.story().outcome, server.chat(script()).outcome) == ("complete", "complete")
+
+
+def test_sigterm_lets_turns_finish_and_ends_the_rest(lab, start):
+    server = start(ANALYST_MAX_CONCURRENCY=3, ANALYST_SHUTDOWN_SECONDS=4, ANALYST_QUEUE_SECONDS=60)
+    short, long, unstreamed = held(lab, server), held(lab, server, "never"), held(lab, server, "nor", stream=False)
+    waiting = queued(server, "hi")
+    server.process.terminate()
+    assert waiting.finish().refusal() == (503, "shutting_down")
+    (lab.workspace / "gate").touch()
+    assert (short.story().outcome, long.story().outcome) == ("complete", "shutting_down")
+    assert (unstreamed.finish().status, unstreamed.json()["code"]) == (424, "shutting_down")
+    server.process.wait(20)
+    eventually(lambda: not lab.processes(), 3)
+    assert list((lab.root / "tmp").iterdir()) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_whole_group_is_a_shutdown(lab, start, number):
+    server = start(ANALYST_SHUTDOWN_SECONDS=600)
+    exchange = held(lab, server)
+    os.killpg(server.process.pid, number)
+    assert exchange.story().outcome == "shutting_down"
+    server.process.wait(20)
+    eventually(lambda: not lab.processes(), 3)
+
+
+def test_an_unfinished_upload_does_not_hold_up_ctrl_c(lab, start):
+    server = start()
+    upload = server.send("PUT", "/files/new.csv", b"half", {"Content-Length": "99"})
+    eventually(lambda: list(lab.workspace.glob(".upload-*")))
+    server.stop(signal.SIGINT)
+    upload.hang_up()
+    assert not list(lab.workspace.glob(".upload-*"))

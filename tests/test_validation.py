@@ -1,0 +1,128 @@
+"""Bodies and settings, with no server."""
+
+import json
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from service import Question, Refusal, Settings, frame
+
+any_text = st.text(st.characters(exclude_categories=()))
+scalars = st.none() | st.booleans() | st.floats() | st.integers() | any_text | st.uuids().map(str)
+values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(any_text, inner), max_leaves=4)
+
+
+def refusal(raw):
+    with pytest.raises(Refusal) as caught:
+        Question.parse(raw if isinstance(raw, bytes) else json.dumps(raw).encode())
+    return caught.value.code, caught.value.message
+
+
+@given(st.binary() | st.dictionaries(st.sampled_from(["message", "stream", "session_id", "x"]), values) | values)
+def test_any_body_is_a_sound_question_or_a_refusal(body):
+    try:
+        question = Question.parse(body if isinstance(body, bytes) else json.dumps(body).encode())
+    except Refusal as error:
+        assert error.response().status_code in (400, 422)  # noqa: PT017
+    else:
+        assert question.message.strip() and isinstance(question.stream, bool)
+        assert question.session_id is None or str(uuid.UUID(question.session_id)) == question.session_id
+
+
+@given(st.text(), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]))
+def test_a_body_saved_on_windows_reads_the_same(text, encoding):
+    saved = json.dumps({"message": f"é{text}"}, indent=2, ensure_ascii=False).replace("\n", "\r\n") + "\r\n"
+    assert Question.parse(saved.encode(encoding)) == Question(f"é{text}", None, True)
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "cure"),
+    [
+        (b"", "bad_json", '{"message"'),
+        (b"message=hi", "bad_json", "line 1 column 1"),
+        (b'{"message": "caf\xe9"}', "bad_json", "UTF-8"),
+        pytest.param(b"[" * 100_000, "bad_json", "not JSON", id="deep"),
+        pytest.param(b'{"stream": ' + b"9" * 5000 + b"}", "bad_json", "not JSON", id="long number"),
+        (["hi"], "invalid", "object"),
+        ({"message": None}, "invalid", "message"),
+        ({"message": " \ufeff\u200b\n"}, "invalid", "blank"),
+        ({"message": "hi", "stream": "false"}, "invalid", "stream:=false"),
+        ({"message": "hi", "stream": 0}, "invalid", "stream"),
+        ({"message": "hi", "sessionId": "x"}, "invalid", "sessionId"),
+        ({"message": "hi", "session_id": ""}, "invalid", "session_id"),
+        ({"message": "hi", "session_id": "../../x"}, "invalid", "UUID"),
+    ],
+)
+def test_a_refusal_names_the_cause(body, code, cure):
+    assert refusal(body)[0] == code and cure in refusal(body)[1]
+
+
+def test_null_means_absent_and_a_pasted_id_is_tidied():
+    assert Question.parse(b'{"message": "hi", "session_id": null, "stream": null}') == Question("hi", None, True)
+    known = str(uuid.UUID(int=0xABC))
+    assert (
+        Question.parse(json.dumps({"message": "hi", "session_id": f" {known.upper()}\r"}).encode()).session_id == known
+    )
+
+
+@given(any_text)
+def test_a_frame_is_one_ascii_line(text):
+    sent = frame({"type": "text_delta", "text": text}).decode("ascii")
+    assert sent.splitlines() == [sent[:-2], ""] and json.loads(sent.removeprefix("data: ")) == json.loads(
+        json.dumps({"type": "text_delta", "text": text})
+    )
+
+
+def test_settings_are_read_as_people_type_them():
+    typed = {
+        "ANALYST_TOOLS": "read, BASH,",
+        "ANALYST_CORS_ORIGINS": "https://App.example/, http://localhost:5173",
+        "ANALYST_TOKEN": "sesame\r\n",
+        "ANALYST_ALLOW_ANONYMOUS": "True",
+        "ANALYST_QUEUE_SECONDS": " 0.5",
+        "ANALYST_WORKSPACE": "data/",
+    }
+    assert Settings.read(typed) == Settings(
+        tools=("Read", "Bash"),
+        cors_origins=("https://app.example", "http://localhost:5173"),
+        token="sesame",
+        allow_anonymous=True,
+        queue_seconds=0.5,
+        workspace=Path.cwd() / "data",
+    )
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        "TOKEN=",
+        "TOKEN=sésame",
+        "MODEL= ",
+        "TOOLS=Read,Shell",
+        "CORS_ORIGINS=localhost:3000",
+        "CORS_ORIGINS=*",
+        "SANDBOX=maybe",
+        "ALLOW_ANONYMOUS=2",
+        "MAX_CONCURRENCY=0",
+        "MAX_STEPS=1.5",
+        "WARM_ENGINES=-1",
+        "MAX_BUDGET_USD=nan",
+        "TIMEOUT_SECONDS=inf",
+        "MAX_UPLOAD_BYTES=1GB",
+        "WORKSPACE=/",
+    ],
+)
+def test_a_bad_setting_stops_the_start_with_one_line_that_names_it(assignment):
+    name, value = f"ANALYST_{assignment}".split("=")
+    with pytest.raises(SystemExit, match=rf"^{name}\b.*$"):
+        Settings.read({name: value})
+
+
+@given(st.sampled_from(list(Settings.__dataclass_fields__)), st.text(st.characters(codec="utf-8", min_codepoint=1)))
+def test_no_setting_gives_a_traceback(name, value):
+    with suppress(SystemExit):
+        assert isinstance(Settings.read({f"ANALYST_{name.upper()}": value}), Settings)
