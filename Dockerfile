@@ -1,0 +1,26 @@
+ARG BASE=debian:12-slim
+FROM ${BASE}
+
+# tini reaps the zombies that the sandbox leaves to PID 1.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends bubblewrap ca-certificates python3 python3-venv socat tini \
+ && rm -rf /var/lib/apt/lists/* \
+ && useradd --uid 1000 --create-home --shell /bin/bash analyst \
+ && install -d -o analyst -g analyst /data
+
+COPY pyproject.toml constraints.txt README.md service.py translator.py /tmp/source/
+RUN python3 -m venv /opt/venv \
+ && /opt/venv/bin/pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[analysis]' \
+ && rm -rf /tmp/source
+COPY workspace/products.csv workspace/sales.csv workspace/stores.csv /opt/sample/
+
+ENV PATH=/opt/venv/bin:$PATH LANG=C.UTF-8 ANALYST_WORKSPACE=/data/workspace CLAUDE_CONFIG_DIR=/data/claude
+USER 1000:1000
+WORKDIR /data
+VOLUME /data
+EXPOSE 8000
+HEALTHCHECK --interval=15s --timeout=5s --start-period=15s \
+  CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/healthz'); exit(c.getresponse().status != 200)"]
+
+# The sample data is copied here and not into the image's /data, so that a bind mount gets it too.
+ENTRYPOINT ["tini", "--", "sh", "-c", "[ -e /data/workspace ] || { mkdir -p /data/workspace && cp /opt/sample/* /data/workspace; } && exec analyst-stream --host 0.0.0.0 \"$@\"", "sh"]
