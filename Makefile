@@ -2,7 +2,7 @@ PYTHON ?= python3
 PORT ?= 8000
 BIN = .venv/bin
 
-.PHONY: install run demo test lint soak load bench container
+.PHONY: install run demo test lint soak load bench installs container
 
 install: .venv/has-analysis .venv/has-test
 
@@ -28,6 +28,9 @@ load: install .venv/has-load
 
 bench: install
 	$(BIN)/python tests/bench.py $(ARGS)
+
+installs: install
+	$(BIN)/python tests/installs.py
 
 container:
 	tests/container.sh
