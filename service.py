@@ -7,6 +7,7 @@ who gets in; the application and its command.
 import argparse
 import asyncio
 import errno
+import gc
 import hmac
 import ipaddress
 import json
@@ -480,6 +481,7 @@ async def chat(request: Request) -> Response:
     try:
         await turn.left_queue.wait()
         if turn.admitted and question.stream:
+            await asyncio.sleep(COALESCE_SECONDS)  # the prompt goes first; the engine works while the stream opens
             return TurnStream(turn)
         ending = await asyncio.shield(turn.ending)
     finally:
@@ -856,6 +858,7 @@ def create_app(settings: Settings) -> Starlette:
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]  # it would cut streams with no ending
         on_signal(signal.SIGTERM, lambda: analyst.shut_down(settings.shutdown_seconds))
         on_signal(signal.SIGINT, lambda: analyst.shut_down(0))
+        gc.freeze()  # or each full collection walks all that was imported, and stalls every stream for 70 ms
         async with analyst.engines.running():
             yield
             await analyst.turns_ended()  # those whose clients left

@@ -5,6 +5,7 @@ Top to bottom: the events that clients see; `Translation`, which makes them from
 """
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -427,6 +428,8 @@ class Engine:
                 os.kill(self._pid, signal.SIGKILL)
         with suppress(Exception):
             await leaving
+        if self._turn and self._turn.cost is None:
+            gc.collect()  # the SDK leaves a pipe with unread output open, in a reference cycle
         await asyncio.to_thread(self._tidy)
 
     async def _interrupt(self, turn: Translation) -> None:
@@ -520,7 +523,10 @@ class Engines:
             engine = await self._take(session_id)
             was_idle = engine.started
             try:
-                await self._prepare(engine, session_id)
+                if not was_idle:
+                    await self._start(engine)
+                elif engine.session_id != session_id:
+                    await engine.clear()
                 await engine.ask(prompt, turn, emit)
             except Exception:
                 if turn.session_id or not was_idle:
@@ -550,17 +556,14 @@ class Engines:
         self._all.add(engine)
         return engine
 
-    async def _prepare(self, engine: Engine, session_id: str | None = None) -> None:
-        if not engine.started:
-            try:
-                await engine.start()
-            except Exception:
-                if session_id is None:  # one unreadable conversation does not make the server unhealthy
-                    self.problem = "The agent's engine cannot start. The server's log has the cause."
-                raise
-            self.problem = None
-        elif engine.session_id != session_id:
-            await engine.clear()
+    async def _start(self, engine: Engine) -> None:
+        try:
+            await engine.start()
+        except Exception:
+            if engine.session_id is None:  # one unreadable conversation does not make the server unhealthy
+                self.problem = "The agent's engine cannot start. The server's log has the cause."
+            raise
+        self.problem = None
 
     async def _give_back(self, engine: Engine, healthy: bool) -> None:
         if healthy and self._warm and not engine.worn_out():
@@ -590,7 +593,7 @@ class Engines:
         while True:
             self._turn_ended.clear()
             try:
-                while await self._tend_once(may_start=quiet):
+                while await self._tend_once(may_start=quiet and not self._turn_ended.is_set()):
                     backoff = 1
             except Exception as error:
                 log.error("engine_not_ready", extra={"fields": {"detail": repr(error), "retry_in_s": backoff}})
@@ -606,6 +609,7 @@ class Engines:
         if len(self.idle) > self._warm and time.monotonic() - self.idle[0].idle_since > SURPLUS_IDLE_SECONDS:
             await self._retire(self.idle[0])
             return True
+        may_start &= all(engine.started for engine in self._all)  # a client is waiting for that start: leave it the CPU
         short = len(self.idle) < self._warm or self.problem is not None
         if len(self.idle) > 1 and all(engine.session_id for engine in self.idle):
             engine = self.idle.pop(0)
@@ -614,7 +618,9 @@ class Engines:
         else:
             return False
         try:
-            await self._prepare(engine)
+            if not engine.started:
+                await self._start(engine)
+            await engine.clear()  # a new engine too: its first message loads code that a client would wait for
         except Exception:
             await self._retire(engine)
             raise
@@ -685,6 +691,7 @@ CREDENTIAL_FILE_VARIABLES = ("GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE", "CL
 ENGINE_DEFAULTS = {
     "CLAUDE_CODE_MAX_RETRIES": "6",  # about 35 s of waiting; its own ten take three minutes
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # no telemetry, and no remote flags that change its behaviour
+    "MIMALLOC_PURGE_DELAY": "-1",  # an idle engine that gives its memory back takes a tenth longer to answer
 }
 ENGINE_VARIABLES = {
     "ANALYST_TOKEN": "",  # the engine inherits our environment, and Bash inherits the engine's

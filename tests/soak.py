@@ -135,9 +135,7 @@ def main():
         eventually(lambda: not lab.processes(), 3)
         assert not os.listdir(lab.root / "tmp"), "temporary folders leaked"
         assert "Traceback" not in server.log(), server.log()[-3000:]
-        print(
-            f"{flags.turns} turns, seed {flags.seed}: no leaked slot, process, folder or descriptor ({descriptors} open)"
-        )
+        print(f"{flags.turns} turns, seed {flags.seed}: no leaked slot, process, folder or descriptor")
 
 
 if __name__ == "__main__":

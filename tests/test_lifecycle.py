@@ -54,8 +54,9 @@ def test_hanging_up_at_any_moment_frees_the_slot(lab, start, warm):
     assert server.chat(script()).outcome == "complete" and not (lab.workspace / "too-late").exists()
 
 
-def test_a_client_that_stops_reading_is_dropped(start):
-    server = start(patch="service.STALL_SECONDS = 0.5")
+@pytest.mark.parametrize("patience", [1, 0], ids=["backlog read", "backlog abandoned"])
+def test_a_client_that_stops_reading_is_dropped(start, patience):
+    server = start(patch=f"service.STALL_SECONDS = 0.5; translator.INTERRUPT_SECONDS = {patience}")
     exchange = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1500}))
     exchange.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     eventually(lambda: outcomes(server) == ["client_left"], 40)
