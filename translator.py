@@ -495,6 +495,7 @@ class Engines:
         self._all: set[Engine] = set()
         self._closing: set[asyncio.Task[None]] = set()
         self._turn_ended = asyncio.Event()
+        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))  # or a whole burst waits for its last start
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -558,7 +559,8 @@ class Engines:
 
     async def _start(self, engine: Engine) -> None:
         try:
-            await engine.start()
+            async with self._starts:
+                await engine.start()
         except Exception:
             if engine.session_id is None:  # one unreadable conversation does not make the server unhealthy
                 self.problem = "The agent's engine cannot start. The server's log has the cause."

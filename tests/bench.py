@@ -132,9 +132,11 @@ def stored(lab):
     for copy in (str(uuid.uuid4()) for _ in range(10_000)):
         transcript.with_stem(copy).write_text(text.replace(original, copy))
     os.sync()
-    for name, server, (new, follow_up) in zip(("few", "10,000"), servers, first_texts(servers), strict=True):
-        old = [turn(server)[2] for _ in range(20)][:9]
-        resumed = median(turn(server, session_id=session_id)[0] for session_id in old)
+    warm = first_texts(servers)
+    old = [[turn(server)[2] for server in servers] for _ in range(30)][:20]  # their engines have moved on
+    cold = [[turn(server, session_id=each)[0] for server, each in zip(servers, ids, strict=True)] for ids in old]
+    for name, (new, follow_up), times in zip(("few", "10,000"), warm, zip(*cold, strict=True), strict=True):
+        resumed = median(times)
         print(f"{name} stored, first text: new {new:.0f} ms, follow-up {follow_up:.0f} ms, resumed {resumed:.0f} ms")
     print(f"a one-turn conversation takes {len(text) / 1000:.0f} kB")
 
