@@ -5,7 +5,6 @@ Top to bottom: the events that clients see; `Translation`, which makes them from
 """
 
 import asyncio
-import gc
 import json
 import logging
 import os
@@ -318,8 +317,8 @@ class Translation:
 
 # --- One engine ---
 
-INTERRUPT_SECONDS = 1
-EXIT_SECONDS = 2
+SILENCE_SECONDS = 1  # an interrupted engine that says nothing for this long is not waited for
+EXIT_SECONDS = 3  # and one that has not left by now is killed
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
 
@@ -419,27 +418,28 @@ class Engine:
         return self.session_id is None or self._stored_size == stored_size(self._setup.workspace, self.session_id)
 
     async def close(self) -> None:
-        if self._turn:
-            await self._interrupt(self._turn)
-        leaving = asyncio.create_task(self._client.disconnect())
-        await asyncio.wait([leaving], timeout=EXIT_SECONDS)
-        if self._pid and not leaving.done():
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
+        deadline = asyncio.get_running_loop().call_later(EXIT_SECONDS, self._kill)
+        if self._turn:  # merely disconnecting would let the agent work on for five seconds
+            with suppress(TimeoutError):
+                async with asyncio.timeout(SILENCE_SECONDS) as silence:
+                    draining = self._drain(self._turn, silence)
+                    await asyncio.gather(self._client.interrupt(), draining, return_exceptions=True)  # it may be dead
         with suppress(Exception):
-            await leaving
-        if self._turn and self._turn.cost is None:
-            gc.collect()  # the SDK leaves a pipe with unread output open, in a reference cycle
+            await self._client.disconnect()
+        deadline.cancel()
         await asyncio.to_thread(self._tidy)
 
-    async def _interrupt(self, turn: Translation) -> None:
-        """Merely disconnecting would let the agent work on for five seconds."""
-        with suppress(Exception):  # it is dead or stuck, and `close` deals with both
-            async with asyncio.timeout(INTERRUPT_SECONDS), asyncio.TaskGroup() as group:
-                group.create_task(self._client.interrupt())  # its answer queues behind unread messages
-                async for message in self._client.receive_response():
-                    if isinstance(message, sdk.ResultMessage):
-                        turn.feed(message)
+    async def _drain(self, turn: Translation, silence: asyncio.Timeout) -> None:
+        """An interrupt's answer queues behind unread messages, and the SDK leaves a pipe open if any remain."""
+        async for message in self._client.receive_response():
+            silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+            if isinstance(message, sdk.ResultMessage):
+                turn.feed(message)
+
+    def _kill(self) -> None:
+        if self._pid:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
 
     def _tidy(self) -> None:
         for pid in self._helpers:  # the sandbox's relay outlives an engine that was killed

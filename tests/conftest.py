@@ -38,8 +38,8 @@ def server(shared_lab):
 
 @pytest.fixture
 def start(lab):
-    """Starts a service with one warm engine, to spare the suite the other three."""
-    return lambda **options: lab.start(**{"ANALYST_WARM_ENGINES": 1} | options)
+    """Starts a service with one warm engine and no sandbox, which is quicker. The shared server has the sandbox."""
+    return lambda **options: lab.start(**{"ANALYST_WARM_ENGINES": 1, "ANALYST_SANDBOX": "off"} | options)
 
 
 @pytest.fixture(scope="session")

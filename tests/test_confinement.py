@@ -35,7 +35,7 @@ def test_neither_the_workspace_nor_the_operators_settings_configure_the_engine(l
     plant(lab.workspace / ".env", "PLANTED=PLANTED")
     subprocess.run(["git", "init", "-q"], cwd=lab.workspace, env=lab.environment(), check=True)
     subprocess.run(["git", "config", "core.fsmonitor", touch], cwd=lab.workspace, env=lab.environment(), check=True)
-    story = start().chat(
+    story = start(ANALYST_SANDBOX="auto").chat(
         script(bash("env | grep -i plante[d]; echo x >> stores.csv"), tool("Read", file_path="stores.csv"))
     )
     assert story.outcome == "complete" and not (lab.root / "configured").exists()
@@ -109,7 +109,7 @@ def test_where_bubblewrap_cannot_run(lab, start):
         plant(lab.root / "broken" / name, "#!/bin/sh\necho 'No permissions to create a namespace' >&2; exit 1")
         (lab.root / "broken" / name).chmod(0o755)
     path = f"{lab.root}/broken:/usr/bin:/bin"
-    server = start(PATH=path)
+    server = start(PATH=path, ANALYST_SANDBOX="auto")
     assert "No permissions" in server.logged("sandbox_off")[0]["detail"]
     assert (server.health()["sandbox"], server.health()["problem"]) == (False, None)
     assert server.chat(script(bash("command -v python3"))).results == [f"{BIN}/python3"]

@@ -82,7 +82,7 @@ def test_a_background_command_does_not_end_the_turn_twice(server):
 
 
 def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start):
-    server = start()
+    server = start(ANALYST_SANDBOX="auto")
     exchange = server.ask(script({"text": "word ", "repeat": 999, "pace": 0.05}))
     exchange.until("text_delta")
     for pid in server.engines():

@@ -54,9 +54,9 @@ def test_hanging_up_at_any_moment_frees_the_slot(lab, start, warm):
     assert server.chat(script()).outcome == "complete" and not (lab.workspace / "too-late").exists()
 
 
-@pytest.mark.parametrize("patience", [1, 0], ids=["backlog read", "backlog abandoned"])
+@pytest.mark.parametrize("patience", [3, 0], ids=["engine leaves", "engine killed"])
 def test_a_client_that_stops_reading_is_dropped(start, patience):
-    server = start(patch=f"service.STALL_SECONDS = 0.5; translator.INTERRUPT_SECONDS = {patience}")
+    server = start(patch=f"service.STALL_SECONDS = 0.5; translator.EXIT_SECONDS = {patience}")
     exchange = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1500}))
     exchange.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     eventually(lambda: outcomes(server) == ["client_left"], 40)
@@ -89,7 +89,7 @@ def test_waiting_too_long_is_refused_before_any_stream(lab, start, seconds):
 
 
 def test_sigterm_lets_turns_finish_and_ends_the_rest(lab, start):
-    server = start(ANALYST_MAX_CONCURRENCY=3, ANALYST_SHUTDOWN_SECONDS=4, ANALYST_QUEUE_SECONDS=60)
+    server = start(ANALYST_MAX_CONCURRENCY=3, ANALYST_SHUTDOWN_SECONDS=4, ANALYST_SANDBOX="auto")
     short, long, unstreamed = held(lab, server), held(lab, server, "never"), held(lab, server, "nor", stream=False)
     waiting = queued(server, "hi")
     server.process.terminate()
@@ -104,7 +104,7 @@ def test_sigterm_lets_turns_finish_and_ends_the_rest(lab, start):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_whole_group_is_a_shutdown(lab, start, number):
-    server = start(ANALYST_SHUTDOWN_SECONDS=600)
+    server = start(ANALYST_SHUTDOWN_SECONDS=600, ANALYST_SANDBOX="auto")
     exchange = held(lab, server)
     os.killpg(server.process.pid, number)
     assert exchange.story().outcome == "shutting_down"
