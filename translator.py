@@ -347,7 +347,6 @@ class Engine:
         self._scratch = Path(tempfile.gettempdir(), f"analyst-{secrets.token_hex(6)}")
         self._client = sdk.ClaudeSDKClient(engine_options(setup, resume, self._scratch))
         self._pid = 0
-        self._helpers: list[int] = []
         self._turns = 0
         self._turn: Translation | None = None  # the turn that it may still be working on
         self._total_cost = 0.0  # of the conversation, as the engine counts it
@@ -366,7 +365,6 @@ class Engine:
             await self._client.disconnect()  # another engine left the conversation: which total did ours read?
         info = await self._client.get_server_info() or {}
         self._pid = info["pid"]
-        self._helpers = children_of(self._pid)
         if self._setup.sandbox and not info["sandbox_enabled"]:
             raise RuntimeError("The engine started without its sandbox.")
         self.started = True
@@ -442,10 +440,11 @@ class Engine:
                 os.kill(self._pid, signal.SIGKILL)
 
     def _tidy(self) -> None:
-        for pid in self._helpers:  # the sandbox's relay outlives an engine that was killed
-            with suppress(OSError):
-                if bytes(self._scratch) in Path(f"/proc/{pid}/cmdline").read_bytes():  # ids get reused
-                    os.kill(pid, signal.SIGKILL)
+        if self._setup.sandbox:  # its relay outlives a killed engine, listening in that engine's own folder
+            for process in Path("/proc").glob("[0-9]*"):
+                with suppress(OSError):
+                    if b"\0UNIX-LISTEN:%s/" % bytes(self._scratch) in (process / "cmdline").read_bytes():
+                        os.kill(int(process.name), signal.SIGKILL)
         if self._placeholder:
             with suppress(OSError):
                 sdk.delete_session(self._placeholder, str(self._setup.workspace))
@@ -463,15 +462,6 @@ def folder_identity(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return (status.st_dev, status.st_ino) if path.is_dir() else None
-
-
-def children_of(pid: int) -> list[int]:
-    try:
-        return [
-            int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
-        ]
-    except OSError:
-        return []
 
 
 # --- The pool ---

@@ -93,6 +93,21 @@ def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start):
     eventually(lambda: not lab.processes())
 
 
+@pytest.mark.usefixtures("sandbox")
+def test_an_engine_killed_as_it_starts_leaves_no_helper(lab, start):
+    patch = """
+import os
+real = translator.sdk.ClaudeSDKClient.get_server_info
+async def die(client):
+    os.kill((await real(client))["pid"], 9)
+    raise RuntimeError("killed")
+translator.sdk.ClaudeSDKClient.get_server_info = die"""
+    server = start(patch=patch, ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0)
+    assert server.chat("hi").outcome == "engine_failed"
+    server.stop()
+    eventually(lambda: not lab.processes(), 3)
+
+
 def test_a_frozen_engine_is_timed_out_and_killed(start):
     server = start(ANALYST_WARM_ENGINES=0, ANALYST_TIMEOUT_SECONDS=6)
     exchange = server.ask(script({"text": "word ", "repeat": 999, "pace": 0.05}))
