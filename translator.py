@@ -319,6 +319,7 @@ class Translation:
 
 SILENCE_SECONDS = 1  # an interrupted engine that says nothing for this long is not waited for
 EXIT_SECONDS = 3  # and one that has not left by now is killed
+CLEAR_SECONDS = 10  # it takes milliseconds, unless the engine is stuck
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
 
@@ -338,14 +339,14 @@ class Setup:
 class Engine:
     """One agent process. It has one owner at a time: a turn, or the pool."""
 
-    def __init__(self, setup: Setup, resume: str | None = None) -> None:
+    def __init__(self, setup: Setup, scratch: Path, resume: str | None) -> None:
         self.session_id = resume  # None while it holds no conversation
         self.started = False
         self.idle_since = time.monotonic()
         self._setup = setup
         self._folder = folder_identity(setup.workspace)
-        self._scratch = Path(tempfile.gettempdir(), f"analyst-{secrets.token_hex(6)}")
-        self._client = sdk.ClaudeSDKClient(engine_options(setup, resume, self._scratch))
+        self._scratch = scratch  # its temp folder
+        self._client = sdk.ClaudeSDKClient(engine_options(setup, resume, scratch))
         self._pid = 0
         self._turns = 0
         self._turn: Translation | None = None  # the turn that it may still be working on
@@ -355,7 +356,8 @@ class Engine:
         self._placeholder: str | None = None  # the empty conversation that a clear stores
 
     async def start(self) -> None:
-        self._scratch.mkdir(0o700)
+        for folder in (self._scratch.parent, self._scratch):
+            folder.mkdir(0o700, exist_ok=True)
         while True:
             before = await self._stored_cost()
             await self._client.connect()
@@ -371,8 +373,9 @@ class Engine:
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
-        await self._client.query("/clear")
-        *_, result = [message async for message in self._client.receive_response()]
+        async with asyncio.timeout(CLEAR_SECONDS):
+            await self._client.query("/clear")
+            *_, result = [message async for message in self._client.receive_response()]
         if not isinstance(result, sdk.ResultMessage) or result.is_error or result.session_id == self.session_id:
             raise RuntimeError("The engine did not leave its conversation.")
         self.session_id, self._placeholder = None, result.session_id
@@ -411,9 +414,9 @@ class Engine:
             return False
         return self._folder == folder
 
-    def up_to_date(self) -> bool:
+    def up_to_date(self, session_id: str) -> bool:
         """An engine does not see the turns that another replica adds to its conversation."""
-        return self.session_id is None or self._stored_size == stored_size(self._setup.workspace, self.session_id)
+        return self._stored_size == stored_size(self._setup.workspace, session_id)
 
     async def close(self) -> None:
         deadline = asyncio.get_running_loop().call_later(EXIT_SECONDS, self._kill)
@@ -447,7 +450,7 @@ class Engine:
                         os.kill(int(process.name), signal.SIGKILL)
         if self._placeholder:
             with suppress(OSError):
-                sdk.delete_session(self._placeholder, str(self._setup.workspace))
+                sdk.delete_session(self._placeholder)
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def _stored_cost(self) -> float:
@@ -482,6 +485,7 @@ class Engines:
         self.idle: list[Engine] = []  # longest idle first
         self.problem: str | None = None
         self._setup, self._warm, self._most = setup, warm, most
+        self._scratch = Path(tempfile.gettempdir(), f"analyst-{secrets.token_hex(4)}")  # holds a folder for each engine
         self._all: set[Engine] = set()
         self._closing: set[asyncio.Task[None]] = set()
         self._turn_ended = asyncio.Event()
@@ -496,16 +500,18 @@ class Engines:
             tending.cancel()
             await asyncio.wait([tending])
             await asyncio.gather(*self._closing, *[self._retire(engine) for engine in list(self._all)])
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def knows(self, session_id: str) -> bool:
         """Whether this workspace has stored that conversation."""
         workspace = self._setup.workspace
-        if stored_size(workspace, session_id) is None:
-            return False
         if any(engine.session_id == session_id for engine in self.idle):
-            return True
+            return stored_size(workspace, session_id) is not None
+        try:
+            folder = (await asyncio.to_thread(read_transcript, workspace, session_id)).folder
+        except FileNotFoundError:
+            return False
         # Two workspaces' paths can map to one store: /data/a-b and /data/a/b.
-        folder = (await asyncio.to_thread(read_transcript, workspace, session_id)).folder
         return folder is not None and folder_identity(folder) == folder_identity(workspace)
 
     async def run(self, prompt: str, session_id: str | None, turn: Translation, emit: Emit) -> None:
@@ -530,20 +536,22 @@ class Engines:
 
     async def _take(self, session_id: str | None) -> Engine:
         self._retire_unfit()
-        engine = next((engine for engine in self.idle if engine.session_id == session_id), None)
-        if engine and not engine.up_to_date():
-            await self._retire(engine)
-        elif engine:
+        if session_id is None:  # a blank one, or else the longest idle
+            engine = min(self.idle, key=lambda each: each.session_id is not None, default=None)
+        else:
+            engine = next((each for each in self.idle if each.session_id == session_id), None)
+            if engine and not engine.up_to_date(session_id):
+                await self._retire(engine)
+                engine = None
+        if engine:
             self.idle.remove(engine)
             return engine
-        elif session_id is None and self.idle:
-            return self.idle.pop(0)
         while len(self._all) >= self._most and self.idle:
             await self._retire(self.idle[0])
         return self._add(session_id)
 
     def _add(self, session_id: str | None = None) -> Engine:
-        engine = Engine(self._setup, session_id)
+        engine = Engine(self._setup, self._scratch / secrets.token_hex(4), session_id)
         self._all.add(engine)
         return engine
 
@@ -584,8 +592,12 @@ class Engines:
         backoff, quiet = 1, True
         while True:
             self._turn_ended.clear()
+            self._retire_unfit()
+            if len(self.idle) > self._warm and time.monotonic() - self.idle[0].idle_since > SURPLUS_IDLE_SECONDS:
+                self._retire(self.idle[0])
             try:
-                while await self._tend_once(may_start=quiet and not self._turn_ended.is_set()):
+                while engine := self._next_to_blank(quiet):
+                    await self._make_blank(engine)
                     backoff = 1
             except Exception as error:
                 log.error("engine_not_ready", extra={"fields": {"detail": repr(error), "retry_in_s": backoff}})
@@ -594,21 +606,18 @@ class Engines:
             with suppress(TimeoutError):
                 async with asyncio.timeout(TEND_SECONDS):
                     await self._turn_ended.wait()
-            quiet = not self._turn_ended.is_set()  # turns that keep ending refill the pool more cheaply than starts
+            quiet = not self._turn_ended.is_set()
 
-    async def _tend_once(self, may_start: bool) -> bool:
-        self._retire_unfit()
-        if len(self.idle) > self._warm and time.monotonic() - self.idle[0].idle_since > SURPLUS_IDLE_SECONDS:
-            await self._retire(self.idle[0])
-            return True
-        may_start &= all(engine.started for engine in self._all)  # a client is waiting for that start: leave it the CPU
-        short = len(self.idle) < self._warm or self.problem is not None
+    def _next_to_blank(self, quiet: bool) -> Engine | None:
         if len(self.idle) > 1 and all(engine.session_id for engine in self.idle):
-            engine = self.idle.pop(0)
-        elif may_start and short and len(self._all) < self._most and self._setup.workspace.is_dir():
-            engine = self._add()
-        else:
-            return False
+            return self.idle.pop(0)
+        wanted = len(self.idle) < self._warm or self.problem is not None
+        possible = len(self._all) < self._most and self._setup.workspace.is_dir()
+        # Turns that keep ending refill the pool more cheaply, and a start that a client waits for needs the CPU.
+        busy = not quiet or self._turn_ended.is_set() or not all(engine.started for engine in self._all)
+        return self._add() if wanted and possible and not busy else None
+
+    async def _make_blank(self, engine: Engine) -> None:
         try:
             if not engine.started:
                 await self._start(engine)
@@ -617,7 +626,6 @@ class Engines:
             await self._retire(engine)
             raise
         await self._give_back(engine, healthy=True)
-        return True
 
 
 # --- Stored conversations ---
@@ -634,7 +642,10 @@ def config_dir() -> Path:
 
 
 def transcript_path(workspace: Path, session_id: str) -> Path:
-    return config_dir() / "projects" / sdk.project_key_for_directory(workspace) / f"{session_id}.jsonl"
+    projects, name = config_dir() / "projects", f"{session_id}.jsonl"
+    usual = projects / sdk.project_key_for_directory(workspace) / name
+    # The engine and the SDK spell the folder differently when the path has an emoji or a combining accent.
+    return usual if usual.exists() else next(projects.glob(f"*/{name}"), usual)
 
 
 def stored_size(workspace: Path, session_id: str) -> int | None:
@@ -678,7 +689,8 @@ TOOL_RULES = {
 # Sandboxed commands see these variables of ours and no others, since a secret can have any name.
 PLAIN_VARIABLES = "PATH HOME USER LOGNAME SHELL PWD TERM TMPDIR TZ LANG LC_* LD_LIBRARY_PATH PYTHON* MPL* *_NUM_THREADS"
 CREDENTIAL_FILE_VARIABLES = ("GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE", "CLAUDE_CODE_CLIENT_KEY")
-
+# In the home folder. The engine itself hides .ssh, .aws, .azure, .gnupg and .config/gcloud.
+CREDENTIAL_FILES = ".claude .claude.json .netrc .git-credentials .pgpass .npmrc .pypirc .docker .kube .config/gh"
 
 ENGINE_DEFAULTS = {
     "CLAUDE_CODE_MAX_RETRIES": "6",  # about 35 s of waiting; its own ten take three minutes
@@ -725,7 +737,7 @@ def engine_options(setup: Setup, resume: str | None, scratch: Path) -> sdk.Claud
         extra_args={"safe-mode": None},  # nor does it look for skills, plugins or styles
         # The engine lets its file tools read every stored conversation of the workspace.
         settings=json.dumps(ENGINE_SETTINGS | {"permissions": {"deny": [f"Read(/{config_pattern}/**)"]}}),
-        sandbox=setup.sandbox,
+        sandbox=setup.sandbox and with_private_scratch(setup.sandbox, scratch),
         max_turns=setup.max_steps,
         max_budget_usd=setup.max_budget_usd,
         include_partial_messages=True,
@@ -733,6 +745,13 @@ def engine_options(setup: Setup, resume: str | None, scratch: Path) -> sdk.Claud
         env=env,
         stderr=lambda line: log.warning("engine_stderr", extra={"fields": {"detail": clip(line)}}),
     )
+
+
+def with_private_scratch(sandbox: sdk.SandboxSettings, scratch: Path) -> sdk.SandboxSettings:
+    """The other engines' temp folders hold the output of their running commands."""
+    files = sandbox["filesystem"].copy()
+    files["denyRead"], files["allowRead"] = [*files["denyRead"], str(scratch.parent)], [str(scratch)]
+    return {**sandbox, "filesystem": files}
 
 
 class NoSandbox(Exception):
@@ -743,7 +762,7 @@ def sandbox_settings() -> sdk.SandboxSettings:
     """No network, no credentials, no stored conversations, and no writes outside the workspace."""
     hidden = [name for name in os.environ if not any(fnmatch(name, plain) for plain in PLAIN_VARIABLES.split())]
     keys = [os.environ[name] for name in hidden if any(fnmatch(name, each) for each in CREDENTIAL_FILE_VARIABLES)]
-    private = [str(config_dir()), "~/.claude", "~/.claude.json", "/run/secrets", *keys]
+    private = [str(config_dir()), "/run/secrets", *keys, *(f"~/{name}" for name in CREDENTIAL_FILES.split())]
     return {
         "enabled": True,
         "failIfUnavailable": True,

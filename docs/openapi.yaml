@@ -16,6 +16,7 @@ paths:
     post:
       operationId: chat
       summary: Run one turn
+      description: Also at /chat/.
       requestBody:
         required: true
         description: Read as JSON whatever its Content-Type. At most 1 MiB.

@@ -17,6 +17,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000)
     port = parser.parse_args().port
+    if not 0 < port <= 65535:
+        sys.exit("PORT must be between 1 and 65535.")
     if listening(port):
         sys.exit(f"Port {port} is taken. Try: make demo PORT={port + 1}")
     settings = {name: value for name, value in os.environ.items() if name.startswith("ANALYST_")}

@@ -5,6 +5,7 @@ import argparse
 import os
 import random
 import signal
+import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +114,8 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     flags = parser.parse_args()
     with open_lab() as lab:
+        # As with the default workspace: in a repository, the engine also starts git.
+        subprocess.run(["git", "init", "-q"], cwd=lab.root, env=lab.environment(), check=True)
         server = lab.start(
             ANALYST_SANDBOX="on",
             ANALYST_MAX_CONCURRENCY=SLOTS,

@@ -75,6 +75,7 @@ def test_with_a_token(start):
     assert server.call("OPTIONS", "/files/a", headers=asks).status == 200
     refused = server.call("GET", "/files", headers={"Origin": FRONT_END})
     assert (refused.refusal(), refused.headers["access-control-allow-origin"]) == ((401, "unauthorized"), FRONT_END)
+    assert "is not the server's" in server.call("GET", "/", headers={"Authorization": "Bearer x"}).json()["message"]
     server.headers = {"Authorization": "Bearer open-sesame"}
     assert server.chat(script(bash("env | grep -c open-sesam[e]; true"))).results == ["0"]
 

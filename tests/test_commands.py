@@ -34,7 +34,7 @@ def test_the_demo_prints_a_line_that_works_and_ends_on_ctrl_c(lab):
 
 
 def test_uvicorn_serves_it(start):
-    server = start(command=[BIN / "uvicorn", "service:app"])
+    server = start(command=[BIN / "uvicorn", "service:app", "--log-level=trace"])
     assert server.chat(script({"text": "Fine."})).prose == "Fine."
     assert f"curl -N {server.url}/chat -d" in server.call("GET", "/").body.decode()
 
@@ -42,8 +42,10 @@ def test_uvicorn_serves_it(start):
 def test_the_commands_flags(lab, start):
     version = subprocess.check_output([BIN / "analyst-stream", "--version"], env=lab.environment(), text=True)
     assert version == f"analyst-stream {service.__version__}\n"
+    server = start(command=[BIN / "analyst-stream", "--workspace", "other data"], ANALYST_TOKN="hush")
+    assert [line["detail"].split()[0] for line in server.logged("unknown_setting")] == ["ANALYST_TOKN"]
+    assert "--workspace" in server.logged("workspace_missing")[0]["detail"] and "hush" not in server.log()
     (lab.root / "other data").mkdir()
-    server = start(command=[BIN / "analyst-stream", "--workspace", "other data"], ANALYST_WARM_ENGINES=0)
     assert server.call("GET", "/files").json() == {"files": []}
     assert {each.laddr.ip for each in psutil.Process(server.process.pid).net_connections()} == {"127.0.0.1"}
 

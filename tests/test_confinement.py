@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 
+from lab import eventually
 from offline import API_KEY, BIN, PROJECT
 from offline_model import bash, script, tool
 
@@ -80,12 +81,14 @@ def test_the_tools_setting_takes_tools_away(lab, start):
 def test_the_sandbox_walls_in_commands(lab, start):
     plant(lab.home / ".claude/.credentials.json", json.dumps({"note": "hush-login"}))
     plant(lab.root / "cloud.json", "hush-cloud")
+    for name in (".ssh/id", ".aws/a", ".azure/a", ".gnupg/a", ".config/gcloud/a", ".config/gh/a", ".kube/a", ".netrc"):
+        plant(lab.home / name, "hush-home")
     (lab.home / ".npm/_logs").mkdir(parents=True)
     secrets = {"DATABASE": "hush-database", "GOOGLE_APPLICATION_CREDENTIALS": lab.root / "cloud.json"}
     server = start(ANALYST_SANDBOX="on", ANALYST_TOKEN="hush-token", **secrets)
     server.headers = {"Authorization": "Bearer hush-token"}
     server.chat(script(text="hush-conversation"))
-    reads = f"env; cat /proc/*/environ {lab.root}/cloud.json ~/.claude/.credentials.json ~/.claude/projects/*/*"
+    reads = f"env; cat /proc/*/environ {lab.root}/cloud.json; find ~ -type f -exec cat {{}} +"
     reach = f"curl -sf -m 5 {lab.model.url}/ || curl -sf -m 5 --noproxy '' {lab.model.url}/ || echo unreachable"
     writes = f"touch {lab.root}/made ~/made ~/.npm/_logs/made 2>/dev/null; touch made $TMPDIR/made && echo written"
     unconfined = {"tools": [["Bash", {"command": f"touch {lab.root}/made", "dangerouslyDisableSandbox": True}]]}
@@ -102,6 +105,16 @@ def test_the_sandbox_walls_in_commands(lab, start):
         lab.workspace / "made"
     ]
     assert server.health()["sandbox"] is True
+
+
+@pytest.mark.usefixtures("sandbox")
+def test_a_command_cannot_read_a_concurrent_ones_output(lab, start):
+    server = start(ANALYST_SANDBOX="on")
+    running = server.ask(script(bash("echo hush-$((6 * 7)); touch here; sleep 99")))
+    eventually((lab.workspace / "here").exists)
+    assert any("hush-42" in path.read_text() for path in lab.root.rglob("*.output"))
+    assert server.chat(script(bash(f"grep -rs hush-4[2] {lab.root}/tmp | wc -l"))).results == ["0"]
+    running.hang_up()
 
 
 def test_where_bubblewrap_cannot_run(lab, start):

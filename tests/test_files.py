@@ -15,7 +15,7 @@ import pytest
 import demo_answers
 from lab import eventually
 from offline_model import bash, script, tool
-from service import Workspace
+from service import Workspace, refusing
 
 
 @pytest.fixture
@@ -65,6 +65,12 @@ def test_a_refused_upload_leaves_no_trace(server, folder, name, body, headers, r
     assert os.listdir(folder) == ["kept.csv"] and (folder / "kept.csv").read_text() == "kept"
 
 
+@pytest.mark.parametrize(("method", "path"), [("POST", "/files/"), ("PUT", "/files")])
+def test_a_near_miss_at_uploading_is_shown_the_way(server, method, path):
+    answer = server.call(method, path, "a,b")
+    assert answer.refusal() == (405, "bad_method") and "curl -T" in answer.json()["message"]
+
+
 def test_a_cut_upload_leaves_the_old_file(server, folder):
     (folder / "kept.csv").write_text("kept")
     upload = server.send("PUT", f"/files/{folder.name}/kept.csv", b"half", {"Content-Length": "99"})
@@ -87,6 +93,11 @@ def test_a_full_disk(lab, start):
     assert server.call("PUT", "/files/small/a", b"x" * 100_000).refusal() == (507, "disk_full")
     assert server.call("GET", "/files/small/a").body == b"kept"
     assert os.listdir(f"/proc/{server.process.pid}/root{small}") == ["a"]
+
+
+def test_the_servers_own_fault_is_not_blamed_on_the_path():
+    with pytest.raises(OSError, match="Too many"), refusing("not_found", "No such file."):
+        raise OSError(errno.EMFILE, "Too many open files")
 
 
 def test_a_large_upload_is_not_held_in_memory(lab, start):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from lab import eventually
-from offline_model import bash, script
+from offline_model import bash, script, tool
 
 
 def held(lab, server, gate="gate", **fields):
@@ -65,16 +65,39 @@ def test_a_client_that_stops_reading_is_dropped(start, patience):
     exchange.hang_up()
 
 
+def test_a_turn_stopped_in_a_flood_of_text_waits_for_its_engine(start):
+    patch = """
+real = service.Turn._publish
+def publish(turn, event):
+    real(turn, event)
+    if event.get("text") == "stop ":
+        service.asyncio.get_running_loop().call_soon(turn.stop, "timeout")
+service.Turn._publish = publish"""
+    server = start(patch=patch, ANALYST_WARM_ENGINES=0)
+    ending = server.chat(script(bash("true"), {"text": "word " * 50 + "stop " + "word " * 2000})).ending
+    assert ending["code"] == "timeout" and ending["total_cost_usd"] > 0 and not server.engines()
+
+
+def test_a_burst_fills_the_queue_before_any_is_refused(start):
+    server = start(ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=60)
+    server.process.send_signal(signal.SIGSTOP)  # so that all arrive in one tick
+    burst = [server.ask(script(), stream=False) for _ in range(6)]
+    server.process.send_signal(signal.SIGCONT)
+    assert sorted(exchange.finish().status for exchange in burst) == [200] * 5 + [503]
+
+
 def test_the_queue_is_short_bounded_and_first_come(lab, start):
     server = start(ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=60)
     first = held(lab, server)
-    waiting = [queued(server, script()) for _ in range(4)]
+    waiting = [queued(server, script(tool("Glob", pattern="*"))) for _ in range(4)]
     overflow = server.ask("hi").finish()
     assert overflow.refusal() == (503, "busy") and int(overflow.headers["retry-after"]) > 0
     waiting.pop(1).hang_up()
     eventually(lambda: server.health()["waiting"] == 3)
     (lab.workspace / "gate").touch()
-    sessions = [exchange.story().session_id for exchange in (first, *waiting)]
+    stories = [exchange.story() for exchange in (first, *waiting)]
+    assert [story.ending["files"] for story in stories] == [["gate"], [], [], []]
+    sessions = [story.session_id for story in stories]
     assert [line["session_id"] for line in server.logged("turn")] == [None, None, *sessions]
     assert outcomes(server) == ["busy", "client_left", *["complete"] * 4]
 
@@ -112,10 +135,24 @@ def test_a_signal_to_the_whole_group_is_a_shutdown(lab, start, number):
     eventually(lambda: not lab.processes(), 3)
 
 
-def test_an_unfinished_upload_does_not_hold_up_ctrl_c(lab, start):
-    server = start()
+def test_ctrl_c_cuts_the_grace_period_short_and_may_be_pressed_again(lab, start):
+    server = start(ANALYST_SHUTDOWN_SECONDS=600)
+    exchange = held(lab, server)
+    server.process.terminate()
+    eventually(lambda: "Shutting down" in server.log())
+    server.process.send_signal(signal.SIGINT)
+    assert exchange.story().outcome == "shutting_down"
+    server.stop(signal.SIGINT)
+    assert "Application shutdown complete" in server.log() and not lab.processes()
+
+
+def test_an_unfinished_upload_and_an_unread_answer_do_not_hold_up_ctrl_c(lab, start):
+    server = start(patch="service.USAGE *= 50_000")
+    unread = server.send("GET", "/")
+    assert unread.response.status == 200
     upload = server.send("PUT", "/files/new.csv", b"half", {"Content-Length": "99"})
     eventually(lambda: list(lab.workspace.glob(".upload-*")))
     server.stop(signal.SIGINT)
     upload.hang_up()
+    unread.hang_up()
     assert not list(lab.workspace.glob(".upload-*"))

@@ -97,6 +97,13 @@ def test_another_workspaces_conversation_is_unknown_even_in_the_same_store(lab, 
     assert len(list(lab.root.glob(f"store/projects/*/{session_id}.jsonl"))) == 1
 
 
+def test_a_workspace_with_an_unusual_name_remembers(lab, start):
+    (workspace := lab.workspace / "cafe\u0301 \U0001f4ca").mkdir()
+    server = start(ANALYST_WORKSPACE=workspace, ANALYST_WARM_ENGINES=0)
+    session_id, _ = say(server, "a")
+    assert say(server, "b", session_id)[1] == ["a", "b"]
+
+
 def test_a_follow_up_has_half_the_budget_whatever_was_spent(start):
     server, session_id = start(ANALYST_MAX_BUDGET_USD=4.5 * CALL_COST), None
     for _ in range(4):

@@ -67,6 +67,14 @@ def test_an_engine_that_died_unnoticed_costs_the_client_nothing(start):
     assert server.chat(script({"text": "Fine."})).prose == "Fine."
 
 
+def test_an_engine_that_froze_while_idle_costs_the_client_only_time(start):
+    server = start(patch="translator.CLEAR_SECONDS = 2; translator.EXIT_SECONDS = 0; translator.TEND_SECONDS = 600")
+    settled(server, 1)
+    engine, _ = engine_of(server)
+    os.kill(engine, signal.SIGSTOP)
+    assert engine_of(server)[0] != engine and engine not in server.engines()
+
+
 def test_an_engine_that_cannot_start_is_reported_retried_slowly_and_recovers(lab, start):
     broken = lab.root / "broken"
     broken.touch()

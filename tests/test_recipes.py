@@ -58,7 +58,7 @@ def test_the_readmes_chart(run, tmp_path):
     program("curl"), program("jq")
     (tmp_path / "data.csv").write_text("a,b\n")
     assert run(example("README.md", "Bring data, get a chart")).returncode == 0
-    assert (tmp_path / "revenue.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_file_commands(run, tmp_path):

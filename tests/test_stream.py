@@ -49,6 +49,10 @@ def test_the_sample_answers_equal_the_data(server, question, truth):
     assert reply.startswith(name) and f": {revenue}," in reply
 
 
+def test_a_trailing_slash_is_the_same_route(server):
+    assert server.send("POST", "/chat/", {"message": script()}).story().outcome == "complete"
+
+
 def test_the_offline_model_owns_up(server):
     assert "scripted" in server.chat("Which store did worst in March?").ending["reply"]
 
@@ -124,7 +128,7 @@ def test_refusals_share_one_body_and_never_reach_the_model(server, shared_lab):
     assert server.call("POST", "/chat", {"message": "hi", "\ud800": 1}).refusal() == (422, "invalid")
     assert server.call("POST", "/chat", huge).refusal() == (413, "too_large")
     assert server.call("POST", "/chat", iter([huge])).refusal() == (413, "too_large")
-    assert server.call("POST", "/chat/", {"message": "hi"}).refusal() == (404, "not_found")
+    assert server.call("POST", "/chats", {"message": "hi"}).refusal() == (404, "not_found")
     assert server.call("POST", "/files/a", b"x").refusal() == (405, "bad_method")
     wrong = server.call("GET", "/chat")
     assert (wrong.refusal(), wrong.headers["allow"]) == ((405, "bad_method"), "POST")

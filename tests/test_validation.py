@@ -44,6 +44,7 @@ def test_a_body_saved_on_windows_reads_the_same(text, encoding):
     [
         (b"", "bad_json", '{"message"'),
         (b"message=hi", "bad_json", "line 1 column 1"),
+        (b"--boundary\r\nContent-Disposition: form-data", "bad_json", "PUT /files"),
         (b'{"message": "caf\xe9"}', "bad_json", "UTF-8"),
         pytest.param(b"[" * 100_000, "bad_json", "not JSON", id="deep"),
         pytest.param(b'{"stream": ' + b"9" * 5000 + b"}", "bad_json", "not JSON", id="long number"),
@@ -80,7 +81,7 @@ def test_a_frame_is_one_ascii_line(text):
 def test_settings_are_read_as_people_type_them():
     typed = {
         "ANALYST_TOOLS": "read, BASH,",
-        "ANALYST_CORS_ORIGINS": "https://App.example/, http://localhost:5173",
+        "ANALYST_CORS_ORIGINS": "https://App.example:443/, http://localhost:5173",
         "ANALYST_TOKEN": "sesame\r\n",
         "ANALYST_ALLOW_ANONYMOUS": "True",
         "ANALYST_QUEUE_SECONDS": " 0.5",
@@ -102,6 +103,7 @@ def test_settings_are_read_as_people_type_them():
         "TOKEN=",
         "TOKEN=sésame",
         "MODEL= ",
+        "TOOLS=",
         "TOOLS=Read,Shell",
         "CORS_ORIGINS=localhost:3000",
         "CORS_ORIGINS=*",
