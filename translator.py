@@ -317,8 +317,8 @@ class Translation:
 
 # --- One engine ---
 
-SILENCE_SECONDS = 1  # an interrupted engine that says nothing for this long is not waited for
-EXIT_SECONDS = 3  # and one that has not left by now is killed
+RESULT_SECONDS = 1  # after an interrupt; a turn that had not begun has no result
+EXIT_SECONDS = 3  # an engine that has not left by now is killed
 CLEAR_SECONDS = 10  # it takes milliseconds, unless the engine is stuck
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
@@ -421,21 +421,25 @@ class Engine:
     async def close(self) -> None:
         deadline = asyncio.get_running_loop().call_later(EXIT_SECONDS, self._kill)
         if self._turn:  # merely disconnecting would let the agent work on for five seconds
-            with suppress(TimeoutError):
-                async with asyncio.timeout(SILENCE_SECONDS) as silence:
-                    draining = self._drain(self._turn, silence)
-                    await asyncio.gather(self._client.interrupt(), draining, return_exceptions=True)  # it may be dead
+            await self._interrupt(self._turn)
         with suppress(Exception):
             await self._client.disconnect()
         deadline.cancel()
         await asyncio.to_thread(self._tidy)
 
-    async def _drain(self, turn: Translation, silence: asyncio.Timeout) -> None:
-        """An interrupt's answer queues behind unread messages, and the SDK leaves a pipe open if any remain."""
-        async for message in self._client.receive_response():
-            silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
-            if isinstance(message, sdk.ResultMessage):
-                turn.feed(message)
+    async def _interrupt(self, turn: Translation) -> None:
+        async def drain() -> None:
+            # The answer queues behind unread messages, and the SDK leaves a pipe open if any remain.
+            async for message in self._client.receive_response():
+                if isinstance(message, sdk.ResultMessage):
+                    turn.feed(message)
+
+        steps = [asyncio.create_task(self._client.interrupt()), asyncio.create_task(drain())]
+        await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)  # it answers, or it is killed
+        await asyncio.wait(steps, timeout=RESULT_SECONDS)
+        for step in steps:
+            step.cancel()
+        await asyncio.gather(*steps, return_exceptions=True)  # it may be dead
 
     def _kill(self) -> None:
         if self._pid:

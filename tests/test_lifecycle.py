@@ -78,6 +78,17 @@ service.Turn._publish = publish"""
     assert ending["code"] == "timeout" and ending["total_cost_usd"] > 0 and not server.engines()
 
 
+def test_an_engine_that_is_slow_to_stop_still_reports_its_cost(lab, start):
+    server = start(patch="translator.RESULT_SECONDS = 1; translator.EXIT_SECONDS = 60", ANALYST_WARM_ENGINES=0)
+    exchange = held(lab, server)
+    engine = psutil.Process(*server.engines())
+    engine.suspend()
+    exchange.hang_up()
+    time.sleep(1.2)
+    engine.resume()
+    assert eventually(lambda: server.logged("turn"))[0]["cost_usd"] > 0
+
+
 def test_a_burst_fills_the_queue_before_any_is_refused(start):
     server = start(ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=60)
     server.process.send_signal(signal.SIGSTOP)  # so that all arrive in one tick
