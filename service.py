@@ -865,12 +865,13 @@ def warn(event: str, detail: str) -> None:
 
 def shut_down_on_signals(analyst: Analyst) -> None:
     """Uvicorn ends the lifespan only after the requests, which is too late to end the turns."""
-    loop, graces = asyncio.get_running_loop(), {signal.SIGTERM: analyst.settings.shutdown_seconds, signal.SIGINT: 0}
+    loop = asyncio.get_running_loop()
+    graces: dict[int, float] = {signal.SIGTERM: analyst.settings.shutdown_seconds, signal.SIGINT: 0}
     uvicorns = {which: signal.getsignal(which) for which in graces}
 
     def handle(which: int, stack: FrameType | None) -> None:
-        asyncio.run_coroutine_threadsafe(analyst.shut_down(graces[signal.Signals(which)]), loop)
-        if callable(handler := uvicorns.get(signal.Signals(which))):
+        asyncio.run_coroutine_threadsafe(analyst.shut_down(graces[which]), loop)
+        if callable(handler := uvicorns.get(which)):
             handler(which, stack)
         uvicorns.clear()  # on a second Ctrl-C it would exit with the engines still running
 
