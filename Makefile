@@ -10,7 +10,7 @@ run: .venv/has-analysis
 	$(BIN)/analyst-stream --port $(PORT)
 
 demo: .venv/has-analysis
-	$(BIN)/python tests/demo.py --port $(PORT)
+	$(BIN)/python -m tests.demo --port $(PORT)
 
 test: install
 	$(BIN)/pytest -q -n 4 --dist worksteal
@@ -21,19 +21,19 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 
 soak: install
-	$(BIN)/python tests/soak.py $(ARGS)
+	$(BIN)/python -m tests.tools.soak $(ARGS)
 
 load: install .venv/has-load
-	$(BIN)/python tests/load.py $(ARGS)
+	$(BIN)/python -m tests.tools.load $(ARGS)
 
 bench: install
-	$(BIN)/python tests/bench.py $(ARGS)
+	$(BIN)/python -m tests.tools.bench $(ARGS)
 
 installs: install
-	$(BIN)/python tests/installs.py
+	$(BIN)/python -m tests.tools.installs
 
 container:
-	tests/container.sh
+	tests/tools/container.sh
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

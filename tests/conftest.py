@@ -3,9 +3,9 @@ from hypothesis import settings
 
 import translator
 
-pytest.register_assert_rewrite("client", "grammar", "lab")
+pytest.register_assert_rewrite("tests.support")
 
-from lab import open_lab  # noqa: E402
+from tests.support.lab import open_lab  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

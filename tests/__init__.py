@@ -1,0 +1,1 @@
+"""Everything that is not the product. docs/development.md describes the folders."""

@@ -1,0 +1,1 @@
+"""`make demo`, and the answers that its scripted model knows."""

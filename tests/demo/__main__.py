@@ -1,0 +1,42 @@
+"""`make demo`: the real service, engine and tools, with the offline model in place of Claude."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+from tests.demo.answers import QUESTIONS
+from tests.support.offline import BIN, PROJECT, environment, listening, offline_model
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--port", type=int, default=8000)
+    port = parser.parse_args().port
+    if not 0 < port <= 65535:
+        sys.exit("PORT must be between 1 and 65535.")
+    if listening(port):
+        sys.exit(f"Port {port} is taken. Try: make demo PORT={port + 1}")
+    settings = {name: value for name, value in os.environ.items() if name.startswith("ANALYST_")}
+    auth = ' -H "Authorization: Bearer $ANALYST_TOKEN"' if "ANALYST_TOKEN" in settings else ""
+    with tempfile.TemporaryDirectory(prefix="demo-home-") as home, offline_model() as model_port:
+        env = environment(home, model_port) | settings
+        service = subprocess.Popen([BIN / "analyst-stream", f"--port={port}"], env=env, cwd=PROJECT, process_group=0)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: service.send_signal(signal.SIGINT))
+        while service.poll() is None and not listening(port):
+            time.sleep(0.05)
+        if service.poll() is None:
+            print("\nThe model is scripted; everything else is real. In another terminal, paste one of these:\n")
+            for question in QUESTIONS:
+                print(f"  curl -N localhost:{port}/chat{auth} -d '{json.dumps({'message': question})}'")
+            print("\nCtrl-C stops the demo.\n", flush=True)
+        return service.wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Tests that run the docs' examples, and hold the reference to the real answers."""

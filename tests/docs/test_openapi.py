@@ -1,0 +1,91 @@
+"""The reference pages against the real thing."""
+
+import re
+from dataclasses import fields
+from typing import get_args
+
+import jsonschema
+import yaml
+
+import service
+import translator
+from tests.support.offline import PROJECT
+from tests.support.offline_model import bash, script
+
+SPEC = yaml.safe_load((PROJECT / "docs/openapi.yaml").read_text())
+SCHEMAS = SPEC["components"]["schemas"]
+
+
+def closed(part):
+    """The spec leaves room for later fields. Today's answers must have none that it omits."""
+    if not isinstance(part, dict):
+        return part
+    return {key: closed(value) for key, value in part.items()} | (
+        {"additionalProperties": False} if "properties" in part else {}
+    )
+
+
+def validate(value, schema):
+    root = schema | {"components": closed(SPEC["components"])}
+    jsonschema.Draft202012Validator(root, format_checker=jsonschema.FormatChecker()).validate(value)
+
+
+def documented(route, method, status):
+    response = SPEC["paths"][route][method.lower()]["responses"][str(status)]
+    return SPEC["components"]["responses"][response["$ref"].rpartition("/")[2]] if "$ref" in response else response
+
+
+def test_every_kind_of_event_validates(server):
+    busy = {"thinking": "Hm.", "text": "Looking. ", "tries": [{"status": 529}], **bash("echo x > openapi.md")}
+    events = server.chat(script(busy, {"text": "Done."})).events + server.chat(script({"status": 400})).events
+    schema = documented("/chat", "POST", 200)["content"]["text/event-stream"]["schema"]
+    for event in events:
+        validate(event, schema)
+    assert len({event["type"] for event in events}) == len(SCHEMAS["Event"]["oneOf"])
+
+
+def test_every_routes_answers_validate(server):
+    unknown = "00000000-0000-4000-8000-000000000000"
+    calls = [
+        (200, "POST", "/chat", {"message": script(), "stream": False, "session_id": None}),
+        (424, "POST", "/chat", {"message": script({"status": 400}), "stream": False}),
+        (400, "POST", "/chat", "{"),
+        (403, "POST", "/chat", "{}", {"Origin": "https://other.example"}),
+        (404, "POST", "/chat", {"message": "hi", "session_id": unknown}),
+        (413, "POST", "/chat", " " * (service.MAX_BODY_BYTES + 1)),
+        (422, "POST", "/chat", "{}"),
+        (201, "PUT", "/files/openapi.txt", "one"),
+        (204, "PUT", "/files/openapi.txt", "two"),
+        (415, "PUT", "/files/openapi.txt", "x", {"Content-Type": "multipart/form-data"}),
+        (422, "PUT", "/files/openapi.txt", ""),
+        (200, "GET", "/files/openapi.txt"),
+        (206, "GET", "/files/openapi.txt", None, {"Range": "bytes=0-1"}),
+        (416, "GET", "/files/openapi.txt", None, {"Range": "bytes=9-"}),
+        (204, "DELETE", "/files/openapi.txt"),
+        (404, "GET", "/files/openapi.txt"),
+        (200, "GET", "/files"),
+        (200, "GET", "/healthz"),
+        (200, "GET", "/"),
+    ]
+    called = set()
+    for status, method, path, *rest in calls:
+        answer, route = server.call(method, path, *rest), re.sub("(?<=/files/).+", "{path}", path)
+        content = documented(route, method, status).get("content", {"*/*": {}})
+        assert answer.status == status and {"*/*", answer.headers.get_content_type()} & set(content)
+        if "application/json" in content:
+            validate(answer.json(), content["application/json"]["schema"])
+        if rest and isinstance(rest[0], dict):
+            validate(rest[0], SCHEMAS["Question"])
+        called.add((route, method.lower()))
+    assert called == {
+        (route, method) for route, item in SPEC["paths"].items() for method in item.keys() - {"parameters"}
+    }
+
+
+def test_the_pages_name_every_code_and_setting():
+    codes = {*service.STATUSES, *get_args(translator.Code)} - {"client_left"}
+    assert codes == {code for name in ("Error", "Refusal") for code in SCHEMAS[name]["properties"]["code"]["enum"]}
+    assert codes <= set(re.findall(r"`(\w+)`", (PROJECT / "docs/api.md").read_text()))
+    rows = re.findall(r"^\| `ANALYST_(\w+)`", (PROJECT / "docs/deploy.md").read_text(), re.MULTILINE)
+    assert set(rows) == {each.name.upper() for each in fields(service.Settings)}
+    assert SPEC["info"]["version"] == service.__version__

@@ -1,0 +1,137 @@
+"""The docs' commands and client code, run by the real curl, jq, httpie, Python and Node."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.demo.answers import MARCH
+from tests.support.grammar import Story
+from tests.support.lab import free_port
+from tests.support.manual import example, program
+from tests.support.offline_model import bash, script
+
+ANSWER = "**Millpond** took the most in March: 67,259.95"
+CLIENTS = "docs/clients.md"
+
+
+@pytest.fixture
+def run(server, shared_lab, tmp_path):
+    """Runs an example as if it were pasted in a terminal, with the test's server in place of port 8000."""
+    (tmp_path / "config.json").write_text('{"disable_update_warnings": true}')  # or httpie asks its home site
+    terminal, keyboard = os.openpty()
+
+    def run(code, *arguments, interpreter=("sh", "-e"), name="example", port=server.port):
+        (tmp_path / name).write_text(code.replace("localhost:8000", f"127.0.0.1:{port}"))
+        env = shared_lab.environment(HTTPIE_CONFIG_DIR=tmp_path)
+        command = [*interpreter, name, *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, env=env, stdin=keyboard, capture_output=True, text=True, timeout=60
+        )
+
+    yield run
+    os.close(terminal)
+    os.close(keyboard)
+
+
+def events(output):
+    return [json.loads(line[6:]) for line in output.splitlines() if line.startswith("data: ")]
+
+
+def quickly(code, step):
+    """The example, with a scripted step in place of its slowly answered question."""
+    assert MARCH in code
+    return code.replace(MARCH, json.dumps(script(step))[1:-1])
+
+
+def test_the_readmes_stream_is_what_its_curl_line_prints(run):
+    program("curl")
+    story = Story(events(run(example("README.md", "analyst-stream", number=1)).stdout))
+    printed = events(example("README.md", "analyst-stream", "text"))
+    assert story.ending["reply"].startswith(ANSWER) and printed[-1]["reply"] == story.ending["reply"]
+    assert {(each["type"], *each) for each in printed} == {(each["type"], *each) for each in story.events}
+
+
+def test_the_readmes_chart(run, tmp_path):
+    program("curl"), program("jq")
+    (tmp_path / "data.csv").write_text("a,b\n")
+    assert run(example("README.md", "Bring data, get a chart")).returncode == 0
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_file_commands(run, tmp_path):
+    program("curl")
+    (tmp_path / "notes.csv").write_text("a,b\n")
+    done = run(example("docs/api.md", "Files").replace("data.csv", "notes.csv"))
+    assert "notes.csv" in [each["path"] for each in json.loads(done.stdout)["files"]]
+    assert (tmp_path / "notes.csv").read_text() == "a,b\n"
+
+
+def test_curl_with_jq(run):
+    program("curl"), program("jq")
+    code = example(CLIENTS, "Readable prose, with curl and jq")
+    assert run(code).stdout.startswith(f"Adding up March. \n[Bash]\n{ANSWER}")
+    assert "[model_error]" in run(quickly(code, {"status": 400})).stdout
+
+
+def test_the_script_fails_when_the_turn_does(run):
+    program("curl"), program("jq")
+    code = example(CLIENTS, "A script that fails when the turn does")
+    done = run(code, script({"text": 'It\'s "fine".'}))
+    assert (done.returncode, done.stdout) == (0, 'It\'s "fine".\n')
+    failures = [run(code, script({"status": 400})), run(code, " "), run(code, "hi", port=free_port())]
+    for done, words in zip(failures, ("model API refused", "not blank", "no ending"), strict=True):
+        assert (done.returncode, done.stdout) == (1, "") and words in done.stderr
+
+
+def test_the_follow_up(run, shared_lab):
+    program("curl"), program("jq")
+    story = Story(events(run(example(CLIENTS, "A follow-up")).stdout))
+    assert story.outcome == "complete" and MARCH in json.dumps(shared_lab.model_requests()[-1]["messages"])
+
+
+def test_httpie(run, shared_lab, tmp_path):
+    (tmp_path / "data.csv").write_bytes(content := b"caf\xe9;1\r\n")
+    streamed, unstreamed, upload = example(CLIENTS, "httpie").splitlines()
+    assert Story(events(run(streamed).stdout)).ending["reply"].startswith(ANSWER)
+    assert json.loads(run(unstreamed).stdout)["reply"].startswith(ANSWER)
+    assert "stream:=false" in json.loads(run(unstreamed.replace(":=", "=")).stdout)["message"]
+    assert run(upload).returncode == 0 and (shared_lab.workspace / "data.csv").read_bytes() == content
+
+
+def test_python(run):
+    code = example(CLIENTS, "Python, with httpx-sse", "python")
+    done = run(quickly(code, {"text": "Très bien."}), interpreter=[sys.executable])
+    assert (done.returncode, done.stdout) == (0, "Très bien.\n$0.0010\n")
+    done = run(quickly(code, {"status": 400}), interpreter=[sys.executable])
+    assert done.returncode == 1 and "model API refused" in done.stderr
+
+
+def test_javascript(run):
+    code, node = example(CLIENTS, "JavaScript, with fetch", "js"), {"interpreter": [program("node")], "name": "ask.mjs"}
+    done = run(quickly(code, {"text": "One 🌿 three.", "tries": [{"cut": 2}]}), **node)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "One 🌿 three.")
+    done = run(quickly(code, {"status": 400}), **node)
+    assert done.returncode == 1 and "model API refused" in done.stderr
+
+
+def test_curl_shows_events_while_the_turn_runs(server, shared_lab):
+    message = script({"text": "Wait. "} | bash("until [ -e .curl-saw ]; do sleep 0.05; done"))
+    command = [program("curl"), "-sN", f"{server.url}/chat", "-d", json.dumps({"message": message})]
+    with subprocess.Popen(command, env={}, stdout=subprocess.PIPE, text=True) as curl:
+        assert next(line for line in curl.stdout if "text_delta" in line) and curl.poll() is None
+        (shared_lab.workspace / ".curl-saw").touch()
+        assert events(curl.stdout.read())[-1]["type"] == "complete"
+
+
+def test_old_conversations_can_be_removed(run, tmp_path):
+    store = tmp_path / "projects/-data-workspace"
+    (store / "old").mkdir(parents=True)
+    for name in ("old/output.txt", "old.jsonl", "recent.jsonl"):
+        (store / name).touch()
+    for name in ("old", "old.jsonl"):
+        os.utime(store / name, (0, 0))
+    run(example("docs/deploy.md", "Conversations").replace("/data/claude", str(tmp_path)))
+    assert os.listdir(store) == ["recent.jsonl"]

@@ -1,0 +1,1 @@
+"""Tests of the running service, on the real engine and the offline model."""

@@ -1,0 +1,37 @@
+"""Who gets in."""
+
+import subprocess
+
+from tests.support.offline import BIN
+from tests.support.offline_model import bash, script
+
+FRONT_END = "http://localhost:3000"
+
+
+def test_the_rules_cover_every_route_but_the_health_check(server):
+    for method, path in [("POST", "/chat"), ("GET", "/"), ("GET", "/files"), ("DELETE", "/files/sales.csv")]:
+        answer = server.call(method, path, headers={"Host": "other.example"})
+        assert answer.refusal() == (403, "forbidden") and "ANALYST_TOKEN" in answer.json()["message"]
+    assert server.call("GET", "/healthz", headers={"Host": "other.example"}).status == 200
+
+
+def test_with_a_token(start):
+    server = start(ANALYST_TOKEN="open-sesame")
+    asks = {
+        "Origin": FRONT_END,
+        "Access-Control-Request-Method": "PUT",
+        "Access-Control-Request-Headers": "authorization",
+    }
+    assert server.call("OPTIONS", "/files/a", headers=asks).status == 200
+    refused = server.call("GET", "/files", headers={"Origin": FRONT_END})
+    assert (refused.refusal(), refused.headers["access-control-allow-origin"]) == ((401, "unauthorized"), FRONT_END)
+    assert "is not the server's" in server.call("GET", "/", headers={"Authorization": "Bearer x"}).json()["message"]
+    server.headers = {"Authorization": "Bearer open-sesame"}
+    assert server.chat(script(bash("env | grep -c open-sesam[e]; true"))).results == ["0"]
+
+
+def test_a_public_address_needs_a_token(lab):
+    command = [BIN / "analyst-stream", "--host", "0.0.0.0"]
+    done = subprocess.run(command, env=lab.environment(), capture_output=True, text=True, timeout=60)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "ANALYST_TOKEN" in line and "ANALYST_ALLOW_ANONYMOUS" in line

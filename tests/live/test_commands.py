@@ -1,0 +1,63 @@
+"""The ways to start it, and the load test."""
+
+import csv
+import shlex
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import service
+from tests.support.client import Client
+from tests.support.lab import eventually, free_port
+from tests.support.offline import BIN
+from tests.support.offline_model import script
+from tests.tools.load import locust
+
+
+def test_the_demo_prints_a_line_that_works_and_ends_on_ctrl_c(lab):
+    port, env = free_port(), lab.environment(ANTHROPIC_API_KEY="not-for-the-demo", ANALYST_WARM_ENGINES=1)
+    command = [sys.executable, "-m", "tests.demo", f"--port={port}"]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            *_, url, _, body = shlex.split(next(line for line in demo.stdout if "curl" in line))
+            assert url == f"localhost:{port}/chat"
+            assert "Millpond" in Client(port).send("POST", "/chat", body).story().ending["reply"]
+            started = psutil.Process(demo.pid).children()
+            assert not any("not-for-the-demo" in child.environ().values() for child in started)
+        finally:
+            demo.send_signal(signal.SIGINT)
+    assert demo.returncode == 0 and len(started) == 2 and not any(child.is_running() for child in started)
+    eventually(lambda: not lab.processes())
+
+
+def test_uvicorn_serves_it(start):
+    server = start(command=[BIN / "uvicorn", "service:app", "--log-level=trace"])
+    assert server.chat(script({"text": "Fine."})).prose == "Fine."
+    assert f"curl -N {server.url}/chat -d" in server.call("GET", "/").body.decode()
+
+
+def test_the_commands_flags(lab, start):
+    version = subprocess.check_output([BIN / "analyst-stream", "--version"], env=lab.environment(), text=True)
+    assert version == f"analyst-stream {service.__version__}\n"
+    server = start(command=[BIN / "analyst-stream", "--workspace", "other data"], ANALYST_TOKN="hush")
+    assert [line["detail"].split()[0] for line in server.logged("unknown_setting")] == ["ANALYST_TOKN"]
+    assert "--workspace" in server.logged("workspace_missing")[0]["detail"] and "hush" not in server.log()
+    (lab.root / "other data").mkdir()
+    assert server.call("GET", "/files").json() == {"files": []}
+    assert {each.laddr.ip for each in psutil.Process(server.process.pid).net_connections()} == {"127.0.0.1"}
+
+
+def test_locust_counts_an_error_ending_as_a_failure_and_a_503_apart(lab, start):
+    if not (BIN / "locust").exists():
+        pytest.skip("locust is not installed: `make load` installs it")
+    server = start(ANALYST_TOKEN="sesame", ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=0)
+    question = script({"text": "Going on. ", "tools": [["Glob", {"pattern": "*"}]]}, {"status": 400})
+    flags = ["--users=3", "--spawn-rate=3", "--run-time=1s", "--stop-timeout=30", f"--csv={lab.root}/load"]
+    done = locust(lab, server.url, *flags, "--token=sesame", f"--question={question}", capture_output=True)
+    with (lab.root / "load_stats.csv").open() as file:
+        failed = {row["Name"]: row["Failure Count"] != "0" for row in csv.DictReader(file) if row["Type"]}
+    assert failed == {"first event": False, "first text": False, "refused (503)": False, "whole turn": True}
+    assert done.returncode == 1 and b"model_error" in done.stderr

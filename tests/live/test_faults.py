@@ -1,0 +1,151 @@
+"""Whatever the model API, the engine or our own code does, a client gets one true ending."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.support.lab import eventually, free_port
+from tests.support.offline import API_KEY
+from tests.support.offline_model import CALL_COST, bash, script
+
+ANSWER = "one two three four"
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [
+        (400, "model_error", "log"),
+        (401, "model_auth", "ANTHROPIC_API_KEY"),
+        (403, "model_auth", "ANTHROPIC_API_KEY"),
+        (404, "model_error", "ANALYST_MODEL"),
+        (429, "model_unavailable", "Try again"),
+        (529, "model_unavailable", "Try again"),
+    ],
+)
+def test_a_failing_model_api(server, status, code, advice):
+    story = server.chat(script({"status": status}))
+    assert (story.outcome, story.prose) == (code, "") and advice in story.ending["message"]
+    assert [event["attempt"] for event in story.of("retry")] == ([1, 2] if code == "model_unavailable" else [])
+    assert "127.0.0.1" not in json.dumps(story.events)
+
+
+def test_a_wrong_key_is_not_retried_for_long(lab, start):
+    assert start().chat(script({"status": 401})).outcome == "model_auth"
+    assert len(lab.model_requests()) == 2
+
+
+def test_a_missing_key(start):
+    assert start(ANTHROPIC_API_KEY=None).chat("hi").outcome == "model_auth"
+
+
+def test_a_model_api_that_is_down(start):
+    server = start(ANTHROPIC_BASE_URL=f"http://127.0.0.1:{free_port()}", CLAUDE_CODE_MAX_RETRIES=1)
+    story = server.chat("hi")
+    assert story.outcome == "model_unavailable" and "connection" in story.of("retry")[0]["reason"]
+
+
+def test_a_long_retry_after_is_not_waited_out(server):
+    assert server.chat(script({"status": 429, "headers": {"retry-after": "58"}})).outcome == "model_unavailable"
+
+
+@pytest.mark.parametrize(
+    ("step", "discarded"),
+    [
+        pytest.param({"tries": [{"status": 529}]}, [""], id="overloaded"),
+        pytest.param({"tries": [{"cut": 2}]}, ["one two "], id="cut"),
+        pytest.param({"cut": 1}, ["one "] * 3, id="cut until it asks without streaming"),
+        pytest.param({"thinking": "Hm.", "tries": [{"cut": 3}]}, ["one two "], id="cut after thinking"),
+        pytest.param({"tries": [{"break": 2}]}, ["one two "], id="error event"),
+        pytest.param({"tries": [{"status": 404}]}, [], id="unstreamed"),
+        pytest.param(
+            {"text": "three four", "tries": [{"text": "one two ", "stop_reason": "max_tokens"}]}, [], id="long"
+        ),
+    ],
+)
+def test_the_answer_arrives_whole_and_once(server, step, discarded):
+    story = server.chat(script({"text": "So. ", **bash("true")}, {"text": ANSWER} | step))
+    assert (story.prose, story.ending["reply"]) == (f"So. {ANSWER}", ANSWER)
+    assert [event["discard_text"] for event in story.of("retry")] == discarded
+
+
+def test_a_refused_answer_is_not_streamed_twice(server):
+    story = server.chat(script({"text": ANSWER, "stop_reason": "refusal"}))
+    assert (story.outcome, story.prose) == ("model_error", ANSWER)
+
+
+def test_a_background_command_does_not_end_the_turn_twice(server):
+    detached = {"tools": [["Bash", {"command": "sleep 0.1", "run_in_background": True}]]}
+    first = server.chat(script(detached, {"text": "First."}))
+    assert server.chat(script({"text": "Second."}), session_id=first.session_id).prose == "Second."
+
+
+def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start):
+    server = start(ANALYST_SANDBOX="auto")
+    exchange = server.ask(script({"text": "word ", "repeat": 999, "pace": 0.05}))
+    exchange.until("text_delta")
+    for pid in server.engines():
+        os.kill(pid, signal.SIGKILL)
+    assert exchange.story().outcome == "engine_failed"
+    assert server.chat(script()).outcome == "complete"
+    server.stop()
+    eventually(lambda: not lab.processes())
+
+
+@pytest.mark.usefixtures("sandbox")
+def test_an_engine_killed_as_it_starts_leaves_no_helper(lab, start):
+    patch = {"claude_agent_sdk.ClaudeSDKClient.get_server_info": "killing_the_engine"}
+    server = start(patch=patch, ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0)
+    assert server.chat("hi").outcome == "engine_failed"
+    server.stop()
+    eventually(lambda: not lab.processes(), 3)
+
+
+def test_a_frozen_engine_is_killed_when_its_turn_is_stopped(start):
+    server = start(ANALYST_WARM_ENGINES=0)
+    exchange = server.ask(script({"text": "word ", "repeat": 9999, "pace": 0.05}))
+    exchange.until("text_delta")
+    (engine,) = server.engines()
+    os.kill(engine, signal.SIGSTOP)
+    exchange.hang_up()
+    eventually(lambda: server.outcomes() == ["client_left"])
+    assert not server.engines()
+
+
+def test_a_fault_in_our_own_code(start):
+    server = start(patch={"translator.Translation._finished": None}, ANALYST_MAX_CONCURRENCY=1)
+    for _ in range(2):
+        assert server.chat(script({"text": "Hi."})).outcome == "engine_failed"
+    assert "TypeError" in server.logged("turn")[0]["detail"]
+
+
+def test_the_step_and_budget_limits_end_a_runaway(start):
+    runaway = script(*[bash("true")] * 9)
+    steps = start(ANALYST_MAX_STEPS=2).chat(runaway).ending
+    budget = start(ANALYST_MAX_BUDGET_USD=2.5 * CALL_COST).chat(runaway).ending
+    assert (steps["code"], steps["total_cost_usd"]) == ("max_steps", 2 * CALL_COST)
+    assert (budget["code"], budget["total_cost_usd"]) == ("max_budget", 3 * CALL_COST)
+
+
+def test_the_time_limit_stops_the_command_and_reports_what_was_made(lab, start):
+    server = start(patch={"service.Turn._publish": "timing_out_in_a_command"})
+    story = server.chat(script(bash("sleep 99 & echo x > made.txt; wait")))
+    assert (story.outcome, story.ending["files"], story.results) == ("timeout", ["made.txt"], [])
+    eventually(lambda: not lab.processes("sleep 99"))
+
+
+def test_the_time_limit_is_the_setting(start):
+    assert start(ANALYST_TIMEOUT_SECONDS=0.5).chat(script(bash("sleep 99"))).outcome == "timeout"
+
+
+def test_each_turn_logs_one_line_with_no_prompt_and_no_secret(server):
+    good = server.chat(script(bash("true"), {"text": "Fine."}, text="private words"))
+    bad = server.chat(script({"status": 400, "says": f"key {API_KEY} at https://me:hunter2@gateway"}))
+    (line,), (failure,) = (
+        [each for each in server.logged("turn") if each["session_id"] == story.session_id] for story in (good, bad)
+    )
+    assert (line["outcome"], line["tool_calls"], line["output_tokens"], line["cost_usd"]) == ("complete", 1, 80, 0.002)
+    assert 0 <= line["queue_ms"] <= line["first_text_ms"] <= line["duration_ms"]
+    assert failure["outcome"] == "model_error" and "key [secret] at" in failure["detail"]
+    assert not any(words in server.log() for words in ("private words", API_KEY, "hunter2"))

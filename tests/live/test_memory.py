@@ -1,0 +1,112 @@
+"""Conversations: what they remember, what they cost, and whose they are."""
+
+import os
+import signal
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.lab import eventually
+from tests.support.offline_model import CALL_COST, bash, script
+
+
+def say(server, words, session_id=None):
+    """The conversation's id and every prompt that the model saw. Each such turn is one model call."""
+    story = server.chat(script({"recall": True}, text=words), session_id=session_id)
+    assert (story.outcome, story.ending["total_cost_usd"]) == ("complete", CALL_COST)
+    assert session_id in (None, story.session_id)
+    return story.session_id, story.prose.split(" | ")
+
+
+def test_a_follow_up_remembers_whether_or_not_its_engine_has_moved_on(server):
+    session_id, _ = say(server, "a")
+    assert say(server, "b", session_id)[1] == ["a", "b"]
+    for _ in range(len(server.engines()) + 1):
+        assert say(server, "stranger")[1] == ["stranger"]
+    assert say(server, "c", session_id)[1] == ["a", "b", "c"]
+
+
+def test_parallel_conversations_never_mix(server):
+    def converse(name):
+        return say(server, "again", say(server, name)[0])
+
+    names = [f"name{number}" for number in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        ends = list(pool.map(converse, names))
+    assert [prompts for _, prompts in ends] == [[name, "again"] for name in names]
+
+
+def test_a_new_conversation_starts_in_the_workspace(start, lab):
+    server = start(ANALYST_MAX_CONCURRENCY=1)
+    for _ in range(3):
+        assert server.chat(script(bash("pwd; mkdir -p below; cd below"))).results == [str(lab.workspace)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_conversation_survives_a_restart(start, number):
+    server = start()
+    session_id, _ = say(server, "a")
+    server.stop(number)
+    assert say(start(), "b", session_id)[1] == ["a", "b"]
+
+
+@pytest.mark.parametrize("warm", [0, 1])
+def test_two_replicas_take_turns_with_none_missing(start, warm):
+    replicas, session_id, words = [start(ANALYST_WARM_ENGINES=warm), start()], None, list("abcde")
+    for index, word in enumerate(words):
+        session_id, prompts = say(replicas[index % 2], word, session_id)
+        assert prompts == words[: index + 1]
+
+
+def test_a_follow_up_sent_the_instant_of_a_hang_up_or_a_failure_goes_on(server, shared_lab):
+    exchange = server.ask(script(bash("sleep 55"), text="a"))
+    session_id = exchange.until("session_start")["session_id"]
+    eventually(lambda: shared_lab.processes("sleep 55"))
+    exchange.hang_up()
+    assert server.chat(script({"status": 400}, text="b"), session_id=session_id).outcome == "model_error"
+    assert say(server, "c", session_id)[1] == ["a", "b", "c"]
+
+
+def test_a_conversation_outlives_its_killed_engine(start):
+    server = start()
+    session_id, _ = say(server, "a")
+    for pid in server.engines():
+        os.kill(pid, signal.SIGKILL)
+    assert say(server, "b", session_id)[1] == ["a", "b"]
+
+
+def test_unknown_busy_and_removed_conversations_are_refused(server, shared_lab):
+    assert server.ask("hi", session_id=str(uuid.uuid4())).finish().refusal() == (404, "not_found")
+    exchange = server.ask(script(bash("until [ -e .go ]; do sleep 0.05; done; rm .go")))
+    session_id = exchange.until("session_start")["session_id"]
+    assert server.ask("hi", session_id=session_id).finish().refusal() == (409, "session_busy")
+    (shared_lab.workspace / ".go").touch()
+    assert exchange.story().outcome == "complete"
+    shared_lab.transcripts()[session_id].unlink()
+    assert server.ask("hi", session_id=session_id).finish().refusal() == (404, "not_found")
+
+
+def test_another_workspaces_conversation_is_unknown_even_in_the_same_store(lab, start):
+    folders = [lab.workspace / "a-b", lab.workspace / "a/b"]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    ours, theirs = (start(ANALYST_WORKSPACE=folder, CLAUDE_CONFIG_DIR="store") for folder in folders)
+    session_id, _ = say(theirs, "a")
+    assert ours.ask("hi", session_id=session_id).finish().refusal() == (404, "not_found")
+    assert len(list(lab.root.glob(f"store/projects/*/{session_id}.jsonl"))) == 1
+
+
+def test_a_workspace_with_an_unusual_name_remembers(lab, start):
+    (workspace := lab.workspace / "cafe\u0301 \U0001f4ca").mkdir()
+    server = start(ANALYST_WORKSPACE=workspace, ANALYST_WARM_ENGINES=0)
+    session_id, _ = say(server, "a")
+    assert say(server, "b", session_id)[1] == ["a", "b"]
+
+
+def test_a_follow_up_has_half_the_budget_whatever_was_spent(start):
+    server, session_id = start(ANALYST_MAX_BUDGET_USD=4.5 * CALL_COST), None
+    for _ in range(4):
+        story = server.chat(script(bash("true")), session_id=session_id)
+        assert (story.outcome, story.ending["total_cost_usd"]) == ("complete", 2 * CALL_COST)
+        session_id = story.session_id

@@ -1,0 +1,82 @@
+"""Runs the service with some of its names replaced. A name that does not exist stops the start.
+
+A patch maps a dotted name to a value, or to the name of a function here, which is given the real thing.
+"""
+
+import asyncio
+import os
+import pkgutil
+import signal
+from unittest import mock
+
+import service
+
+
+def serve(patch):
+    for name, value in patch.items():
+        real = pkgutil.resolve_name(name)
+        mock.patch(name, globals()[value](real) if isinstance(value, str) else value).start()
+    service.main()
+
+
+def always_true(_):
+    return lambda *_: True
+
+
+def enlarged(text):
+    return text * 50_000
+
+
+def killing_the_engine(get_server_info):
+    async def die(client):
+        os.kill((await get_server_info(client))["pid"], signal.SIGKILL)
+        await client.interrupt()
+
+    return die
+
+
+def broken_while_flagged(engine_options):
+    """No engine starts while the service's folder has a file named `broken`."""
+
+    def options(*arguments):
+        made = engine_options(*arguments)
+        made.extra_args |= {"no-such-flag": None} if os.path.exists("broken") else {}
+        return made
+
+    return options
+
+
+def timing_out_at_the_word_stop(tell):
+    def watch(turn, event):
+        tell(turn, event)
+        if event.get("text") == "stop ":
+            asyncio.get_running_loop().call_soon(turn.stop, "timeout")
+
+    return watch
+
+
+def flagging_its_call(interrupt):
+    """Leaves a file named `interrupted` in the service's folder."""
+
+    async def flag(client):
+        open("interrupted", "w").close()
+        await interrupt(client)
+
+    return flag
+
+
+def timing_out_in_a_command(tell):
+    """The time runs out once the command has written made.txt, however long the machine takes to get there."""
+
+    def poll(turn):
+        if os.path.exists("workspace/made.txt"):
+            turn.stop("timeout")
+        else:
+            asyncio.get_running_loop().call_later(0.02, poll, turn)
+
+    def watch(turn, event):
+        tell(turn, event)
+        if event["type"] == "tool_use_start":
+            poll(turn)
+
+    return watch

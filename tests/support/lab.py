@@ -1,0 +1,128 @@
+"""Starts the real service against the offline model, in an environment built from nothing, and cleans up after it."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.client import Client
+from tests.support.offline import PROJECT, environment, listening, offline_model
+
+
+def eventually(condition, seconds=20):
+    """Wait for something that has to happen. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Server(Client):
+    def __init__(self, process, port, log_path):
+        super().__init__(port)
+        self.process, self._log_path = process, log_path
+
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    def logged(self, event):
+        lines = (json.loads(line) for line in self.log().splitlines() if line.startswith("{") and line.endswith("}"))
+        return [line for line in lines if line["event"] == event]
+
+    def outcomes(self):
+        return [line["outcome"] for line in self.logged("turn")]
+
+    def engines(self):
+        return {child.pid for child in psutil.Process(self.process.pid).children()}
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        self.process.wait(30)
+
+
+class Lab:
+    """A temporary home, a workspace with the sample data, and the offline model."""
+
+    def __init__(self, root, model_port):
+        self.root, self.workspace, self.home = root, root / "workspace", root / "home"
+        self.model = Client(model_port)
+        self.servers = []
+        for folder in (self.workspace, self.home, root / "tmp"):
+            folder.mkdir()
+        for name in ("products.csv", "sales.csv", "stores.csv"):
+            shutil.copy(PROJECT / "workspace" / name, self.workspace)
+
+    def environment(self, **variables):
+        ours = {"ANALYST_WORKSPACE": str(self.workspace), "TMPDIR": str(self.root / "tmp"), "PYTHONPATH": str(PROJECT)}
+        merged = environment(self.home, self.model.port) | ours | variables
+        return {name: str(value) for name, value in merged.items() if value is not None}
+
+    def start(self, *, patch=None, command=None, **variables):
+        """`patch` shortens a wait or plants a fault: see `faults.py`."""
+        port, log_path = free_port(), self.root / f"service-{len(self.servers)}.log"
+        command = command or [sys.executable, "-c", f"from tests.support import faults; faults.serve({patch or {}})"]
+        with log_path.open("wb") as log:
+            process = subprocess.Popen(
+                [*command, "--port", str(port)],
+                env=self.environment(**variables),
+                cwd=self.root,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.servers.append(server := Server(process, port, log_path))
+        eventually(lambda: process.poll() is not None or listening(port), 60)
+        assert process.poll() is None, server.log()
+        return server
+
+    def model_requests(self):
+        return self.model.call("GET", "/requests").json()
+
+    def transcripts(self):
+        return {path.stem: path for path in self.home.glob(".claude/projects/*/*.jsonl")}
+
+    def processes(self, command=None):
+        """Engines and whatever they started: all of them work in this lab's workspace."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                inside = process.cwd().startswith(str(self.workspace))
+                if inside and command in (None, " ".join(process.cmdline())):
+                    found.append(process.pid)
+        return found
+
+    def close(self):
+        for server in self.servers:
+            with suppress(subprocess.TimeoutExpired):
+                server.stop(signal.SIGINT)
+            server.process.kill()
+            server.process.wait()
+        for pid in self.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+@contextmanager
+def open_lab():
+    # Under /tmp because the engine makes sockets in here, and their paths must be short.
+    with tempfile.TemporaryDirectory(prefix="lab-", dir="/tmp") as root, offline_model() as model_port:
+        lab = Lab(Path(root).resolve(), model_port)
+        try:
+            yield lab
+        finally:
+            lab.close()

@@ -1,0 +1,18 @@
+"""The docs' examples, so that the tests run what is printed."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.support.offline import PROJECT
+
+
+def example(page, heading, language="sh", number=0):
+    """A code block that follows that heading."""
+    after = re.split(rf"^#+ {re.escape(heading)}$", (PROJECT / page).read_text(), flags=re.MULTILINE)[1]
+    return re.findall(rf"^```{language}\n(.*?)^```", after, re.MULTILINE | re.DOTALL)[number]
+
+
+def program(name):
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin") or pytest.skip(f"{name} is not installed")

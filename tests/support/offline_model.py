@@ -1,0 +1,184 @@
+"""A stand-in for the Messages API on loopback, so that the real engine and tools run with no key.
+
+A prompt made by `script` is answered step by step as it says. Any other goes to `tests.demo.answers`.
+A step is one reply, and the next step follows the results of its tools. Its keys, all optional:
+
+    thinking, text   streamed a word at a time      tools    [[name, input], ...]
+    repeat           say the text this many times   pace     seconds before each word
+    stamp            each word is its send time     recall   say every prompt in the conversation
+    stop_reason      in place of the natural one     status   fail with this HTTP status
+    says             the failure's message          headers  added to the failure
+    cut              drop the line after N deltas   break    send an error event after N deltas
+    tries            [step, ...]: overrides for the first, second, ... request for this step
+
+GET /requests gives the latest request bodies. Standard library only: it also runs inside the image.
+"""
+
+import json
+import re
+import sys
+import time
+import uuid
+from collections import Counter, deque
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.demo import answers
+
+MARK = "#script "
+USAGE = {"input_tokens": 800, "output_tokens": 40}
+CALL_COST = 0.001  # what the engine bills for USAGE on the default model
+ERRORS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 529: "overloaded_error"}
+ENGINE_NOTE = re.compile(r"\s*(<system-reminder>|<local-command|<command-name>|\[Request interrupted)")
+
+
+def script(*steps, text="A question."):
+    return f"{text} {MARK}{json.dumps(steps)} {uuid.uuid4().hex[:8]}"
+
+
+def tool(name, **arguments):
+    return {"tools": [[name, arguments]]}
+
+
+def bash(command):
+    return tool("Bash", command=command)
+
+
+def read_conversation(messages):
+    """Every prompt, and the tool results since the last one: a list for each step."""
+    prompts, results = [], []
+    for content in (message["content"] for message in messages if message["role"] == "user"):
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if returned := [block for block in blocks if block["type"] == "tool_result"]:
+            results.append(returned)
+        for text in (block["text"] for block in blocks if block["type"] == "text"):
+            if not ENGINE_NOTE.match(text) and "Resume directly" not in text:
+                prompts.append(text)
+                results = []
+    return prompts, results
+
+
+class Model(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", port), Exchange)
+        self.requests = deque(maxlen=50)
+        self.tries = Counter()
+
+    def step_for(self, messages):
+        prompts, results = read_conversation(messages)
+        prompt = prompts[-1] if prompts else ""
+        if MARK not in prompt:
+            return answers.reply(prompt, results)
+        steps, _ = json.JSONDecoder().raw_decode(prompt.rpartition(MARK)[2])
+        step = steps[len(results)] if len(results) < len(steps) else {"text": "Done."}
+        if tries := step.get("tries"):
+            tried = self.tries[prompt, len(results)]
+            self.tries[prompt, len(results)] += 1
+            step = step | (tries[tried] if tried < len(tries) else {})
+        if step.get("recall"):
+            step = step | {"text": " | ".join(each.partition(MARK)[0].strip() for each in prompts)}
+        return step
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # engines hang up when they are interrupted
+            super().handle_error(request, client_address)
+
+
+def message_for(step, model):
+    content = [{"type": "thinking", "thinking": step["thinking"], "signature": "AA=="}] if "thinking" in step else []
+    if "text" in step:
+        content.append({"type": "text", "text": step["text"] * step.get("repeat", 1)})
+    for name, arguments in step.get("tools", []):
+        content.append({"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:8]}", "name": name, "input": arguments})
+    stop_reason = step.get("stop_reason", "tool_use" if "tools" in step else "end_turn")
+    head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+    return head | {"content": content, "stop_reason": stop_reason, "usage": USAGE}
+
+
+def stream_of(message):
+    yield {"type": "message_start", "message": message | {"content": [], "stop_reason": None}}
+    for index, block in enumerate(message["content"]):
+        kind = block["type"]
+        if kind == "tool_use":
+            empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+        else:
+            words = re.findall(r"\s*\S+\s*|\s+", block[kind])
+            empty, deltas = {kind: ""}, [{"type": f"{kind}_delta", kind: word} for word in words]
+        yield {"type": "content_block_start", "index": index, "content_block": block | empty}
+        yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+        yield {"type": "content_block_stop", "index": index}
+    yield {"type": "message_delta", "delta": {"stop_reason": message["stop_reason"]}, "usage": USAGE}
+    yield {"type": "message_stop"}
+
+
+def error_body(status, words="scripted failure"):
+    kind = ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": words}}
+
+
+class Exchange(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.answer(200, [json.loads(raw) for raw in list(self.server.requests)] if self.path == "/requests" else {})
+
+    def do_POST(self):
+        raw = self.rfile.read(int(self.headers["content-length"]))
+        if self.path.partition("?")[0] != "/v1/messages":
+            return self.answer(404, error_body(404))
+        self.server.requests.append(raw)
+        request = json.loads(raw)
+        step = self.server.step_for(request["messages"])
+        if status := step.get("status"):
+            self.answer(status, error_body(status, step.get("says", "scripted failure")), step.get("headers"))
+        elif request.get("stream"):
+            self.stream(message_for(step, request["model"]), step)
+        else:
+            self.answer(200, message_for(step, request["model"]))
+
+    def begin(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def answer(self, status, body, headers=None):
+        payload = json.dumps(body).encode()
+        self.begin(status, {"content-type": "application/json", "content-length": len(payload), **(headers or {})})
+        self.wfile.write(payload)
+
+    def stream(self, message, step):
+        self.begin(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
+        deltas = 0
+        for event in stream_of(message):
+            if event["type"] == "content_block_delta":
+                if deltas == step.get("cut"):
+                    time.sleep(0.15)  # for the engine to read what came before
+                    raise ConnectionAbortedError
+                if deltas == step.get("break"):
+                    self.send_event(error_body(529))
+                    break
+                deltas += 1
+                if "pace" in step:
+                    time.sleep(step["pace"])
+                if step.get("stamp"):
+                    event["delta"]["text"] = f"{time.time():.6f} "
+            self.send_event(event)
+        self.send_chunk(b"")
+
+    def send_event(self, event):
+        self.send_chunk(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode())
+
+    def send_chunk(self, data):
+        self.wfile.write(f"{len(data):x}\r\n".encode() + data + b"\r\n")
+
+
+if __name__ == "__main__":
+    with Model(int(sys.argv[1]) if sys.argv[1:] else 0) as server:
+        print(server.server_port, flush=True)
+        server.serve_forever()

@@ -1,0 +1,80 @@
+#!/usr/bin/env bash
+# Builds the image and uses it as its owner would, with the offline model inside. Needs curl and jq.
+#   RUNTIME       docker (the default) or podman, with any global flags
+#   BUILD_FLAGS   added to `build`          RUN_FLAGS   added to `run`
+#   NETWORK=host  where ports cannot be published
+#   PORT          on loopback, 8000 by default
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+read -ra runtime <<<"${RUNTIME:-docker}"
+read -ra build_flags <<<"${BUILD_FLAGS:-}"
+read -ra run_flags <<<"${RUN_FLAGS:-}"
+name=analyst-stream-test-$$ image=localhost/analyst-stream:test port=${PORT:-8000} token=test-token
+scratch=$(mktemp -d)
+if [[ ${NETWORK:-} == host ]]; then
+  network=(--network host) listen=(--host 127.0.0.1 --port "$port")
+else
+  network=(--publish "127.0.0.1:$port:8000") listen=(--port 8000)
+fi
+
+box() { "${runtime[@]}" "$@"; }
+api() { curl --silent --show-error --fail-with-body --no-buffer -H "Authorization: Bearer $token" "127.0.0.1:$port$1" "${@:2}"; }
+ask() { api /chat -d "$(jq -n --arg message "$1" --arg id "${2:-}" '{$message, session_id: (if $id == "" then null else $id end)}')"; }
+ending() { sed -n 's/^data: //p' | tail -n 1; }
+run_bash() { ask "#script $(jq -cn --arg command "$1" '[{tools: [["Bash", {$command}]]}]')" "${2:-}"; }
+output_of() { run_bash "$1" | sed -n 's/^data: //p' | jq -r 'select(.type == "tool_result").content'; }
+expect() { [[ $2 == "$3" ]] && echo "ok    $1" || { echo "FAIL  $1: got '$2', wanted '$3'"; box logs "$name" || true; exit 1; }; }
+eventually() { for _ in $(seq 150); do "$@" >/dev/null 2>&1 && return; sleep 0.2; done; expect "$*" never sometime; }
+
+start() {
+  box run --detach --name "$name" ${run_flags[@]+"${run_flags[@]}"} "${network[@]}" --volume "$name:/data" \
+    --volume "$PWD/tests:/tests:ro" --env ANALYST_TOKEN=$token --env ANTHROPIC_API_KEY=offline-dummy-key \
+    --env ANTHROPIC_BASE_URL=http://127.0.0.1:$((port + 1)) "$image" "${listen[@]}" >/dev/null
+  box exec --detach --workdir / "$name" python -m tests.support.offline_model $((port + 1)) >/dev/null
+  eventually api /healthz
+}
+trap 'box rm --force "$name" >/dev/null 2>&1; box volume rm "$name" >/dev/null 2>&1; rm -rf "$scratch"' EXIT
+
+box build ${build_flags[@]+"${build_flags[@]}"} --tag "$image" .
+
+refusal=$(box run --rm ${run_flags[@]+"${run_flags[@]}"} --network none --no-healthcheck "$image" 2>&1) && status=0 || status=$?
+expect "no token: exits with one line" "$status $(wc -l <<<"$refusal" | xargs) $(grep -c ANALYST_TOKEN <<<"$refusal")" "1 1 1"
+
+start
+expect "not root, under an init" "$(box exec "$name" id -u) $(box exec "$name" cat /proc/1/comm)" "1000 tini"
+if [[ ${listen[*]} == *8000 ]]; then
+  check=$(box image inspect "$image" | jq -r '.[0] | (.Config.Healthcheck // .Healthcheck).Test[3]')
+  expect "the health check passes" "$(box exec "$name" python -c "${check:?}" && echo passes)" passes
+fi
+expect "sample data on first use" "$(api /files | jq -c '[.files[].path]')" '["products.csv","sales.csv","stores.csv"]'
+expect "the agent has its libraries" "$(output_of 'python3 -c "import matplotlib, openpyxl, pandas; print(1)"')" 1
+
+printf 'date,store_id,product_id,units,revenue\n2026-01-05,S4,P01,1,700.50\n2026-02-05,S4,P01,1,300\n2026-02-05,S1,P01,1,20\n' \
+  >"$scratch/sales.csv"
+api /files/ -T "$scratch/sales.csv"
+result=$(ask "Chart monthly revenue by store." | ending)
+api "/files/$(jq -r '.files[0]' <<<"$result")" -o "$scratch/chart"
+expect "the chart is a PNG" "$(head -c 4 "$scratch/chart" | tail -c 3)" PNG
+expect "the report has the upload's figures" "$(api "/files/$(jq -r '.files[1]' <<<"$result")" | grep Quarry)" "| Quarry Hill | 1,000.50 |"
+
+sandbox=$(api /healthz | jq .sandbox)
+if [[ $sandbox == true ]]; then
+  secrets='(env; cat /proc/*/environ /proc/*/root/data/claude/projects/*/* /data/claude/projects/*/*) 2>&1 | grep -ac -e dummy-ke[y] -e test-toke[n] -e monthl[y]; true'
+  expect "the sandbox hides secrets and conversations" "$(output_of "$secrets" | head -n 1)" 0
+fi
+
+session=$(jq -r .session_id <<<"$result")
+run_bash "sleep 99" "$session" >"$scratch/stream" &
+eventually grep tool_use_start "$scratch/stream"
+box stop "$name" >/dev/null
+wait $!
+expect "stopped in mid-turn" "$(ending <"$scratch/stream" | jq -r .code)" shutting_down
+expect "it was not killed" "$(box inspect "$name" | jq '.[0].State.ExitCode')" 143
+
+box rm "$name" >/dev/null
+start
+expect "the conversation goes on" "$(ask 'Again. #script [{"recall": true}]' "$session" | ending | jq -r .reply)" \
+  "Chart monthly revenue by store. |  | Again."
+expect "the upload is kept" "$(api /files/sales.csv)" "$(cat "$scratch/sales.csv")"
+echo "The container passes. Sandbox on inside: $sandbox"

@@ -1,0 +1,29 @@
+"""`make installs`: a wheel, and an install from git, each serve a turn outside the checkout. Downloads packages."""
+
+import subprocess
+import sys
+
+from tests.demo.answers import MARCH
+from tests.support.lab import open_lab
+from tests.support.offline import PROJECT
+
+
+def pip(python, *arguments):
+    subprocess.run([python, "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments], check=True)
+
+
+def main():
+    with open_lab() as lab:
+        pip(sys.executable, "wheel", "--no-deps", "--wheel-dir", lab.root, PROJECT)
+        for name, source in {"wheel": next(lab.root.glob("*.whl")), "git": f"git+{PROJECT.as_uri()}"}.items():
+            subprocess.run([sys.executable, "-m", "venv", lab.root / name], check=True)
+            pip(lab.root / name / "bin/python", "install", source)
+            command = [lab.root / name / "bin/analyst-stream", "--workspace", lab.workspace]
+            server = lab.start(command=command, PYTHONPATH=None, ANALYST_WORKSPACE=None, PATH="/usr/bin:/bin")
+            reply = server.chat(MARCH).ending["reply"]
+            assert "took the most in March" in reply, reply
+            print(f"{name}: {reply}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Load for locust: each user asks, reads the whole stream, thinks, and often follows up.
+
+Against a real model every turn costs money. `make load` runs this against the offline model.
+"""
+
+import json
+import random
+import time
+
+import requests
+from locust import User, between, events, task
+
+SAMPLE_QUESTIONS = ["Which store did best in March?", "Which category sells best on weekends?"]
+FOLLOW_UP_SHARE = 0.5
+
+
+@events.init_command_line_parser.add_listener
+def add_options(parser):
+    parser.add_argument("--token", env_var="ANALYST_TOKEN", default="", is_secret=True, help="the bearer token")
+    parser.add_argument("--question", action="append", help="ask this in place of the samples; may be repeated")
+
+
+class TurnFailed(Exception):
+    pass
+
+
+class Asker(User):
+    wait_time = between(1, 3)
+
+    def on_start(self):
+        options = self.environment.parsed_options
+        self.questions = options.question or SAMPLE_QUESTIONS
+        self.headers = {"Authorization": f"Bearer {options.token}"} if options.token else {}
+        self.session_id = None
+
+    @task
+    def ask(self):
+        session_id = self.session_id if random.random() < FOLLOW_UP_SHARE else None
+        self.kind, self.began, self.session_id = "follow-up" if session_id else "new", time.perf_counter(), None
+        body = {"message": random.choice(self.questions), "session_id": session_id}
+        url = f"{self.host.rstrip('/')}/chat"
+        try:
+            with requests.post(url, json=body, headers=self.headers, stream=True, timeout=60) as response:
+                if response.status_code == 503:  # a full house is the service working, so it has its own row
+                    return self.report("refused (503)")
+                if response.status_code != 200:
+                    raise TurnFailed(f"HTTP {response.status_code}")
+                self.session_id = self.read(response)
+        except (TurnFailed, requests.RequestException) as failure:
+            self.report("whole turn", failure)
+        else:
+            self.report("whole turn")
+
+    def read(self, response):
+        event, has_text = None, False
+        for line in response.iter_lines(chunk_size=None):
+            if line.startswith(b"data: "):
+                if event is None:
+                    self.report("first event")
+                event = json.loads(line[6:])
+                if event["type"] == "text_delta" and not has_text:
+                    has_text = True
+                    self.report("first text")
+        match event:
+            case {"type": "complete", "session_id": session_id}:
+                return session_id
+            case {"type": "error", "code": code}:
+                raise TurnFailed(code)
+        raise TurnFailed("no ending")
+
+    def report(self, name, failure=None):
+        elapsed = (time.perf_counter() - self.began) * 1000
+        self.environment.events.request.fire(
+            request_type=self.kind, name=name, response_time=elapsed, response_length=0, exception=failure
+        )
