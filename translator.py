@@ -1,7 +1,7 @@
 """The only module that speaks to the Claude Agent SDK.
 
-Top to bottom: the events that clients see; `Translation`, which makes them from SDK messages and does no I/O;
-`Engine`, one agent process; `Engines`, the pool that keeps some warm; then how an engine is configured and confined.
+A turn comes in at `Pool.run`, which finds an `Engine`. `Engine.ask` feeds that process's messages to a `Translation`,
+which makes the events. Then the details: the `Store` of conversations, and how an engine is configured and confined.
 """
 
 import asyncio
@@ -12,11 +12,13 @@ import re
 import secrets
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+import uuid
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -24,6 +26,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import claude_agent_sdk as sdk
+
+__all__ = [
+    "ArtifactUpdate", "Code", "Complete", "Delta", "Ending", "Error", "Progress", "Retry", "SessionStart",
+    "ToolResult", "ToolUseStart", "Translation", "clip",
+]  # fmt: skip
 
 log = logging.getLogger("analyst_stream")
 sdk_log = logging.getLogger(sdk.__name__)
@@ -121,7 +128,323 @@ class Error(TypedDict):
 
 Progress = SessionStart | Delta | ToolUseStart | ToolResult | Retry | ArtifactUpdate
 Ending = Complete | Error
-Emit = Callable[[Progress], Awaitable[None]]
+Emit = Callable[[Progress], None]
+
+
+class Failure(Exception):
+    """Why a turn failed: `message` for the client, and `detail`, which may name the model gateway, for the log."""
+
+    def __init__(self, code: Code, message: str | None = None, detail: str | None = None) -> None:
+        self.code, self.message, self.detail = code, message or ADVICE[code], detail
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a turn asks of an engine."""
+
+    prompt: str
+    session_id: str | None
+    emit: Emit
+
+
+# --- The pool ---
+
+SURPLUS_IDLE_SECONDS = 30
+TEND_SECONDS = 0.25
+LONGEST_BACKOFF_SECONDS = 30
+
+
+class Pool:
+    """Runs turns on engines that are already warm.
+
+    After a turn an engine stays in its conversation, ready for a follow-up. A new conversation takes a blank
+    engine, or clears the one that has been idle longest. Anything else starts an engine.
+    """
+
+    def __init__(self, config: "EngineConfig", warm: int, most: int) -> None:
+        self.config, self.store = config, Store(config.workspace)
+        self.idle: list[Engine] = []  # longest idle first
+        self.problem: str | None = None
+        self._warm, self._most = warm, most
+        self._scratch = Path(tempfile.gettempdir(), f"analyst-{secrets.token_hex(4)}")  # holds a folder for each engine
+        self._all: set[Engine] = set()  # until their processes are gone
+        self._closing: set[asyncio.Task[None]] = set()
+        self._turn_ended = asyncio.Event()
+        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))  # or a whole burst waits for its last start
+
+    async def run(self, job: Job, translation: "Translation") -> None:
+        """Run one turn, to its result or to a `Failure`. Cancelling this stops the agent."""
+        while True:
+            engine = await self._take(job)
+            was_idle, sound = engine.started, False
+            try:
+                await self._prepare(engine, clear=was_idle and job.session_id is None and not engine.blank)
+                await engine.ask(job, translation)
+                sound = translation.failure is None
+                return
+            except (sdk.ClaudeSDKError, EngineError, TimeoutError) as error:
+                if translation.session_id or not was_idle:
+                    raise Failure("engine_failed", detail=repr(error)) from None
+                # It died while idle, and the turn has not begun: take another.
+            finally:
+                if sound and self._warm and not engine.worn_out():
+                    self._rest(engine)
+                else:
+                    await asyncio.wait([self._retire(engine)])
+                self._turn_ended.set()
+
+    async def _take(self, job: Job) -> "Engine":
+        self._retire_unfit()
+        if job.session_id is None:  # a blank one, or else the longest idle
+            engine = min(self.idle, key=lambda each: not each.blank, default=None)
+        elif (engine := self._holder(job.session_id)) is None:
+            await self.release(job.session_id)
+        if engine:
+            self.idle.remove(engine)
+            return engine
+        while len(self._all) >= self._most:
+            if self.idle and not self._closing:
+                self._retire(self.idle[0])
+            await asyncio.sleep(POLL_SECONDS)
+        return self._add(job.session_id)
+
+    async def _prepare(self, engine: "Engine", *, clear: bool) -> None:
+        if not engine.started:
+            try:
+                async with self._starts:
+                    await engine.start()
+            except Exception:
+                if engine.blank:  # one unreadable conversation does not make the server unhealthy
+                    self.problem = "The agent's engine cannot start. The server's log has the cause."
+                raise
+            self.problem = None
+        if clear:
+            await engine.clear()
+
+    async def knows(self, session_id: str) -> bool:
+        """Whether this workspace has stored that conversation."""
+        return bool(self._holder(session_id) or await asyncio.to_thread(self.store.read, session_id))
+
+    async def release(self, session_id: str) -> None:
+        """Wait until no engine is in that conversation. One writes to it as it leaves."""
+        for engine in [engine for engine in self.idle if engine.session_id == session_id]:
+            self._retire(engine)
+        while any(engine.session_id == session_id for engine in self._all):
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _holder(self, session_id: str) -> "Engine | None":
+        return next((each for each in self.idle if each.session_id == session_id and each.up_to_date()), None)
+
+    def _add(self, resume: str | None = None) -> "Engine":
+        engine = Engine(self.config, self.store, self._scratch / secrets.token_hex(4), resume)
+        self._all.add(engine)
+        return engine
+
+    def _rest(self, engine: "Engine") -> None:
+        self.idle.append(engine)
+        engine.idle_since = time.monotonic()
+
+    def _retire(self, engine: "Engine") -> asyncio.Task[None]:
+        if engine in self.idle:
+            self.idle.remove(engine)
+        self._closing.add(closing := asyncio.create_task(engine.close()))
+        closing.add_done_callback(self._closing.remove)
+        closing.add_done_callback(lambda _: self._all.remove(engine))
+        return closing
+
+    def _retire_unfit(self) -> None:
+        for engine in [engine for engine in self.idle if not engine.fit()]:
+            self._retire(engine)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        tending = asyncio.create_task(self._tend())
+        try:
+            yield
+        finally:
+            tending.cancel()
+            await asyncio.wait([tending])
+            await asyncio.gather(*self._closing, *map(self._retire, self.idle.copy()))
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    async def _tend(self) -> None:
+        backoff, lull = 1, True
+        while True:
+            self._turn_ended.clear()
+            self._retire_unfit()
+            if len(self.idle) > self._warm and time.monotonic() - self.idle[0].idle_since > SURPLUS_IDLE_SECONDS:
+                self._retire(self.idle[0])
+            try:
+                while engine := self._next_to_blank(lull):
+                    await self._make_blank(engine)
+                    backoff = 1
+            except Exception as error:
+                log.error("engine_not_ready", extra={"fields": {"detail": repr(error), "retry_in_s": backoff}})
+                await asyncio.sleep(backoff)
+                backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TEND_SECONDS):
+                    await self._turn_ended.wait()
+            lull = not self._turn_ended.is_set()
+
+    def _next_to_blank(self, lull: bool) -> "Engine | None":
+        if len(self.idle) > 1 and not any(engine.blank for engine in self.idle):
+            return self.idle.pop(0)
+        wanted = len(self.idle) < self._warm or self.problem is not None
+        possible = len(self._all) < self._most and self.config.workspace.is_dir()
+        # Turns that keep ending refill the pool more cheaply, and a start that a client waits for needs the CPU.
+        free = lull and not self._turn_ended.is_set() and all(engine.started for engine in self._all)
+        return self._add() if wanted and possible and free else None
+
+    async def _make_blank(self, engine: "Engine") -> None:
+        try:
+            await self._prepare(engine, clear=True)  # a new one too: its first message loads code
+        except BaseException:
+            self._retire(engine)
+            raise
+        self._rest(engine)
+
+
+# --- One engine ---
+
+POLL_SECONDS = 0.005
+RESULT_SECONDS = 1  # after an interrupt; a turn that had not begun has no result
+EXIT_SECONDS = 3  # an engine that has not left by now is killed
+CLEAR_SECONDS = 10  # it takes milliseconds, unless the engine is stuck
+TURNS_PER_ENGINE = 100  # an engine's memory grows with use
+
+
+class EngineError(Exception):
+    """The engine misbehaved in a way that the SDK does not notice."""
+
+
+class Engine:
+    """One agent process. It has one owner at a time: a turn, or the pool."""
+
+    def __init__(self, config: "EngineConfig", store: "Store", scratch: Path, resume: str | None) -> None:
+        self.session_id = resume or str(uuid.uuid4())
+        self.blank = resume is None  # nothing has been said in its conversation
+        self.started = False
+        self.idle_since = time.monotonic()
+        self._config, self._store, self._scratch = config, store, scratch
+        self._workspace = folder_identity(config.workspace)
+        options = engine_options(config, scratch)
+        options.resume, options.session_id = resume, None if resume else self.session_id
+        self._client = sdk.ClaudeSDKClient(options)
+        self._pid = 0
+        self._turns = 0
+        self._unfinished: Translation | None = None  # the turn that it may still be working on
+        self._total_cost = 0.0  # of the conversation, as the engine counts it
+        self._spent = 0.0  # since its start or last clear: what its budget counts
+        self._stored_size: int | None = None
+
+    async def ask(self, job: Job, translation: "Translation") -> None:
+        async def as_text() -> AsyncIterator[dict[str, Any]]:
+            # Without client_composed, "/clear" runs as a command and "@path" sends that file to the model.
+            yield {"type": "user", "message": {"role": "user", "content": job.prompt}, "client_composed": True}
+
+        self._unfinished, self.blank, translation.earlier_cost = translation, False, self._total_cost
+        await self._client.query(as_text())
+        async for message in self._client.receive_response():
+            for event in translation.feed(message):
+                job.emit(event)
+            if translation.decided:
+                break
+        else:
+            raise EngineError("It exited in mid-turn.")
+        if translation.cost is not None:
+            self._unfinished = None
+            self._turns += 1
+            self._total_cost += translation.cost
+            self._spent += translation.cost
+            self._stored_size = self._store.size(self.session_id)
+
+    async def start(self) -> None:
+        for folder in (self._scratch.parent, self._scratch):
+            folder.mkdir(0o700, exist_ok=True)
+        if not self.blank and (stored := await asyncio.to_thread(self._store.read, self.session_id)):
+            self._total_cost = stored.cost
+        await self._client.connect()
+        info = await self._client.get_server_info() or {}
+        self._pid = info["pid"]
+        if self._config.sandbox and not info["sandbox_enabled"]:
+            raise EngineError("It started without its sandbox.")
+        self.started = True
+
+    async def clear(self) -> None:
+        """Leave the conversation, which stays on disk, for a new one."""
+        async with asyncio.timeout(CLEAR_SECONDS):
+            await self._client.query("/clear")
+            result = [None, *[message async for message in self._client.receive_response()]][-1]
+        if not isinstance(result, sdk.ResultMessage) or result.is_error or result.session_id == self.session_id:
+            raise EngineError("It did not leave its conversation.")
+        if self.blank:
+            self._store.delete(self.session_id)
+        self.session_id, self.blank, self._stored_size = result.session_id, True, None
+        self._total_cost = self._spent = 0.0
+
+    def worn_out(self) -> bool:
+        """Whether it should serve no more turns. A follow-up is promised half of the budget."""
+        return self._turns >= TURNS_PER_ENGINE or self._spent > self._config.max_budget_usd / 2
+
+    def fit(self) -> bool:
+        """Whether it is alive, and its working folder is still the one at the workspace's path."""
+        try:
+            os.kill(self._pid, 0)
+        except OSError:
+            return False
+        return self._workspace == folder_identity(self._config.workspace)
+
+    def up_to_date(self) -> bool:
+        """An engine does not see the turns that another replica adds to its conversation."""
+        return self._stored_size is not None and self._stored_size == self._store.size(self.session_id)
+
+    async def close(self) -> None:
+        deadline = asyncio.get_running_loop().call_later(EXIT_SECONDS, self._kill)
+        if self._unfinished:  # merely disconnecting would let the agent work on for five seconds
+            await self._interrupt(self._unfinished)
+        with suppress(Exception):
+            await self._client.disconnect()
+        deadline.cancel()
+        await asyncio.to_thread(self._tidy)
+
+    async def _interrupt(self, translation: "Translation") -> None:
+        async def drain() -> None:
+            # The answer queues behind unread messages, and the SDK leaves a pipe open if any remain.
+            async for message in self._client.receive_response():
+                if isinstance(message, sdk.ResultMessage):
+                    translation.bill(message)
+
+        steps = [asyncio.create_task(self._client.interrupt()), asyncio.create_task(drain())]
+        await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)  # it answers, or it is killed
+        await asyncio.wait(steps, timeout=RESULT_SECONDS)
+        for step in steps:
+            step.cancel()
+        await asyncio.gather(*steps, return_exceptions=True)  # it may be dead
+
+    def _kill(self) -> None:
+        if self._pid:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+
+    def _tidy(self) -> None:
+        if self._config.sandbox:  # its relay outlives a killed engine, listening in that engine's own folder
+            for process in Path("/proc").glob("[0-9]*"):
+                with suppress(OSError):
+                    if b"\0UNIX-LISTEN:%s/" % bytes(self._scratch) in (process / "cmdline").read_bytes():
+                        os.kill(int(process.name), signal.SIGKILL)
+        if self.blank:
+            self._store.delete(self.session_id)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def folder_identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISDIR(status.st_mode) else None
+
 
 # --- Translation ---
 
@@ -175,8 +498,8 @@ class Translation:
         self.earlier_cost = 0.0  # the engine reports a conversation's running total
         self.cost: float | None = None  # known once the engine has reported
         self.usage = dict.fromkeys(USAGE_COUNTS, 0)
-        self.failure: Error | None = None
-        self.detail: str | None = None  # the engine's words about the failure
+        self.decided = False  # it succeeded or failed, and no later message changes that
+        self.failure: Failure | None = None
         self._reply = ""  # confirmed prose since the last tool result
         self._unconfirmed = ""  # prose sent as deltas that the engine has not yet kept
         self._call: Literal["streaming", "cut"] | None = None  # a model call that has not finished
@@ -185,38 +508,11 @@ class Translation:
         self._key_refused = False
         self._model_error = ""
 
-    @property
-    def over(self) -> bool:
-        return self.failure is not None or self.cost is not None
-
-    def fail(self, code: Code, message: str | None = None) -> None:
-        """The first outcome stands, so an engine's answer to being stopped cannot replace the reason."""
-        if not self.over:
-            self.failure = Error(type="error", code=code, message=message or ADVICE[code])
-
-    def ending(self, files: list[str], duration_ms: int) -> Ending:
-        if self.failure is None and self.session_id and self.cost is not None:
-            return Complete(
-                type="complete",
-                session_id=self.session_id,
-                reply=self._reply,
-                files=files,
-                usage=self.usage,
-                total_cost_usd=self.cost,
-                duration_ms=duration_ms,
-            )
-        error = self.failure or Error(type="error", code="engine_failed", message=ADVICE["engine_failed"])
-        if self.session_id:
-            error["session_id"], error["files"] = self.session_id, files
-        if self.cost is not None:
-            error["total_cost_usd"] = self.cost
-        return error
-
     def feed(self, message: sdk.Message) -> list[Progress]:
         match message:
             case sdk.ResultMessage():
                 self._settle(message)
-            case _ if self.over:
+            case _ if self.decided:
                 pass  # a stopped engine makes up a tool refusal
             case sdk.SystemMessage(subtype="init") if self.session_id is None:
                 self.session_id = session_id = message.data["session_id"]
@@ -231,6 +527,39 @@ class Translation:
             case sdk.SystemMessage(subtype="api_retry"):
                 return self._retrying(message.data.get("error_status"), round(message.data.get("retry_delay_ms", 0)))
         return []
+
+    def fail(self, code: Code, message: str | None = None) -> None:
+        """The first outcome stands, so an engine's answer to being stopped cannot replace the reason."""
+        self._decide(Failure(code, message))
+
+    def ending(self, files: list[str], duration_ms: int) -> Ending:
+        if self.failure or not self.session_id or self.cost is None:
+            return self.error(self.failure or Failure("engine_failed"), files)
+        return Complete(
+            type="complete",
+            session_id=self.session_id,
+            reply=self._reply,
+            files=files,
+            usage=self.usage,
+            total_cost_usd=self.cost,
+            duration_ms=duration_ms,
+        )
+
+    def error(self, failure: Failure, files: list[str]) -> Error:
+        error = Error(type="error", code=failure.code, message=failure.message)
+        if self.session_id:
+            error["session_id"], error["files"] = self.session_id, files
+        if self.cost is not None:
+            error["total_cost_usd"] = self.cost
+        return error
+
+    def bill(self, result: sdk.ResultMessage) -> None:
+        self.usage = {count: (result.usage or {}).get(count) or 0 for count in USAGE_COUNTS}
+        self.cost = max(0.0, round((result.total_cost_usd or 0.0) - self.earlier_cost, 10))
+
+    def _decide(self, failure: Failure | None) -> None:
+        if not self.decided:
+            self.decided, self.failure = True, failure
 
     def _streamed(self, event: dict[str, Any]) -> list[Progress]:
         match event:
@@ -277,16 +606,15 @@ class Translation:
 
     def _retrying(self, status: int | None, delay_ms: int) -> list[Progress]:
         self._waited_ms += delay_ms
+        detail = f"Gave up on status {status}, with a retry due in {delay_ms} ms."
         if status in (401, 403):
             if self._key_refused:  # one retry lets a Claude login refresh itself; more only hide a wrong key
-                self.fail("model_auth")
+                self._decide(Failure("model_auth", detail=detail))
             self._key_refused = True
         elif self._waited_ms > RETRY_PATIENCE_MS:
-            self.fail("model_unavailable")
+            self._decide(Failure("model_unavailable", detail=detail))
         else:
             return [self._retry(status, delay_ms)]
-        if self.over:
-            self.detail = f"Gave up on status {status}, with a retry due in {delay_ms} ms."
         return []
 
     def _retry(self, status: int | None = None, delay_ms: int = 0) -> Retry:
@@ -296,12 +624,12 @@ class Translation:
         return Retry(type="retry", attempt=self._attempt, delay_ms=delay_ms, reason=reason, discard_text=discarded)
 
     def _settle(self, result: sdk.ResultMessage) -> None:
-        if result.is_error and not self.over:  # a failed model call still has the subtype "success"
+        self.bill(result)
+        if result.is_error:  # a failed model call still has the subtype "success"
             code = self._blame(result)
-            self.fail(code, MODEL_ERROR_ADVICE.get(self._model_error) if code == "model_error" else None)
-            self.detail = clip(result.result or "; ".join(result.errors or []))
-        self.usage = {count: (result.usage or {}).get(count) or 0 for count in USAGE_COUNTS}
-        self.cost = max(0.0, round((result.total_cost_usd or 0.0) - self.earlier_cost, 10))
+            advice = MODEL_ERROR_ADVICE.get(self._model_error) if code == "model_error" else None
+            self._decide(Failure(code, advice, clip(result.result or "; ".join(result.errors or []))))
+        self._decide(None)
 
     def _blame(self, result: sdk.ResultMessage) -> Code:
         if result.subtype == "error_max_turns":
@@ -315,364 +643,54 @@ class Translation:
         return "model_error" if self._model_error else "engine_failed"
 
 
-# --- One engine ---
-
-RESULT_SECONDS = 1  # after an interrupt; a turn that had not begun has no result
-EXIT_SECONDS = 3  # an engine that has not left by now is killed
-CLEAR_SECONDS = 10  # it takes milliseconds, unless the engine is stuck
-TURNS_PER_ENGINE = 100  # an engine's memory grows with use
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What every engine is started with."""
-
-    workspace: Path
-    model: str
-    tools: tuple[str, ...]
-    system_prompt: str
-    max_steps: int
-    max_budget_usd: float
-    sandbox: sdk.SandboxSettings | None
-
-
-class Engine:
-    """One agent process. It has one owner at a time: a turn, or the pool."""
-
-    def __init__(self, setup: Setup, scratch: Path, resume: str | None) -> None:
-        self.session_id = resume  # None while it holds no conversation
-        self.started = False
-        self.idle_since = time.monotonic()
-        self._setup = setup
-        self._folder = folder_identity(setup.workspace)
-        self._scratch = scratch  # its temp folder
-        self._client = sdk.ClaudeSDKClient(engine_options(setup, resume, scratch))
-        self._pid = 0
-        self._turns = 0
-        self._turn: Translation | None = None  # the turn that it may still be working on
-        self._total_cost = 0.0  # of the conversation, as the engine counts it
-        self._spent = 0.0  # since its start or last clear: what its budget counts
-        self._stored_size: int | None = None
-        self._placeholder: str | None = None  # the empty conversation that a clear stores
-
-    async def start(self) -> None:
-        for folder in (self._scratch.parent, self._scratch):
-            folder.mkdir(0o700, exist_ok=True)
-        while True:
-            before = await self._stored_cost()
-            await self._client.connect()
-            self._total_cost = await self._stored_cost()
-            if self._total_cost == before:
-                break
-            await self._client.disconnect()  # another engine left the conversation: which total did ours read?
-        info = await self._client.get_server_info() or {}
-        self._pid = info["pid"]
-        if self._setup.sandbox and not info["sandbox_enabled"]:
-            raise RuntimeError("The engine started without its sandbox.")
-        self.started = True
-
-    async def clear(self) -> None:
-        """Leave the conversation, which stays on disk, for a new one."""
-        async with asyncio.timeout(CLEAR_SECONDS):
-            await self._client.query("/clear")
-            *_, result = [message async for message in self._client.receive_response()]
-        if not isinstance(result, sdk.ResultMessage) or result.is_error or result.session_id == self.session_id:
-            raise RuntimeError("The engine did not leave its conversation.")
-        self.session_id, self._placeholder = None, result.session_id
-        self._total_cost = self._spent = 0.0
-
-    async def ask(self, prompt: str, turn: Translation, emit: Emit) -> None:
-        async def as_text() -> AsyncIterator[dict[str, Any]]:
-            # Without client_composed, "/clear" runs as a command and "@path" sends that file to the model.
-            yield {"type": "user", "message": {"role": "user", "content": prompt}, "client_composed": True}
-
-        self._turn, self._placeholder, turn.earlier_cost = turn, None, self._total_cost
-        await self._client.query(as_text())
-        async for message in self._client.receive_response():
-            for event in turn.feed(message):
-                await emit(event)
-            if turn.over:
-                break
-        else:
-            raise RuntimeError("The engine exited in mid-turn.")
-        if turn.session_id and turn.cost is not None:
-            self._turn, self.session_id = None, turn.session_id
-            self._turns += 1
-            self._total_cost += turn.cost
-            self._spent += turn.cost
-            self._stored_size = stored_size(self._setup.workspace, turn.session_id)
-
-    def worn_out(self) -> bool:
-        """Whether it should serve no more turns. A follow-up is promised half of the budget."""
-        return self._turns >= TURNS_PER_ENGINE or self._spent > self._setup.max_budget_usd / 2
-
-    def fit(self, folder: tuple[int, int] | None) -> bool:
-        """Whether it is alive, and its working folder is still the one at the workspace's path."""
-        try:
-            os.kill(self._pid, 0)
-        except OSError:
-            return False
-        return self._folder == folder
-
-    def up_to_date(self, session_id: str) -> bool:
-        """An engine does not see the turns that another replica adds to its conversation."""
-        return self._stored_size == stored_size(self._setup.workspace, session_id)
-
-    async def close(self) -> None:
-        deadline = asyncio.get_running_loop().call_later(EXIT_SECONDS, self._kill)
-        if self._turn:  # merely disconnecting would let the agent work on for five seconds
-            await self._interrupt(self._turn)
-        with suppress(Exception):
-            await self._client.disconnect()
-        deadline.cancel()
-        await asyncio.to_thread(self._tidy)
-
-    async def _interrupt(self, turn: Translation) -> None:
-        async def drain() -> None:
-            # The answer queues behind unread messages, and the SDK leaves a pipe open if any remain.
-            async for message in self._client.receive_response():
-                if isinstance(message, sdk.ResultMessage):
-                    turn.feed(message)
-
-        steps = [asyncio.create_task(self._client.interrupt()), asyncio.create_task(drain())]
-        await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)  # it answers, or it is killed
-        await asyncio.wait(steps, timeout=RESULT_SECONDS)
-        for step in steps:
-            step.cancel()
-        await asyncio.gather(*steps, return_exceptions=True)  # it may be dead
-
-    def _kill(self) -> None:
-        if self._pid:
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
-
-    def _tidy(self) -> None:
-        if self._setup.sandbox:  # its relay outlives a killed engine, listening in that engine's own folder
-            for process in Path("/proc").glob("[0-9]*"):
-                with suppress(OSError):
-                    if b"\0UNIX-LISTEN:%s/" % bytes(self._scratch) in (process / "cmdline").read_bytes():
-                        os.kill(int(process.name), signal.SIGKILL)
-        if self._placeholder:
-            with suppress(OSError):
-                sdk.delete_session(self._placeholder)
-        shutil.rmtree(self._scratch, ignore_errors=True)
-
-    async def _stored_cost(self) -> float:
-        if self.session_id is None:
-            return 0.0
-        return (await asyncio.to_thread(read_transcript, self._setup.workspace, self.session_id)).cost
-
-
-def folder_identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return (status.st_dev, status.st_ino) if path.is_dir() else None
-
-
-# --- The pool ---
-
-SURPLUS_IDLE_SECONDS = 30
-TEND_SECONDS = 0.25
-LONGEST_BACKOFF_SECONDS = 30
-
-
-class Engines:
-    """Runs turns on engines that are already warm.
-
-    After a turn an engine stays in its conversation, ready for a follow-up. A new conversation takes a blank
-    engine, or clears the one that has been idle longest. Anything else starts an engine.
-    """
-
-    def __init__(self, setup: Setup, warm: int, most: int) -> None:
-        self.idle: list[Engine] = []  # longest idle first
-        self.problem: str | None = None
-        self._setup, self._warm, self._most = setup, warm, most
-        self._scratch = Path(tempfile.gettempdir(), f"analyst-{secrets.token_hex(4)}")  # holds a folder for each engine
-        self._all: set[Engine] = set()
-        self._closing: set[asyncio.Task[None]] = set()
-        self._turn_ended = asyncio.Event()
-        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))  # or a whole burst waits for its last start
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        tending = asyncio.create_task(self._tend())
-        try:
-            yield
-        finally:
-            tending.cancel()
-            await asyncio.wait([tending])
-            await asyncio.gather(*self._closing, *[self._retire(engine) for engine in list(self._all)])
-            shutil.rmtree(self._scratch, ignore_errors=True)
-
-    async def knows(self, session_id: str) -> bool:
-        """Whether this workspace has stored that conversation."""
-        workspace = self._setup.workspace
-        if any(engine.session_id == session_id for engine in self.idle):
-            return stored_size(workspace, session_id) is not None
-        try:
-            folder = (await asyncio.to_thread(read_transcript, workspace, session_id)).folder
-        except FileNotFoundError:
-            return False
-        # Two workspaces' paths can map to one store: /data/a-b and /data/a/b.
-        return folder is not None and folder_identity(folder) == folder_identity(workspace)
-
-    async def run(self, prompt: str, session_id: str | None, turn: Translation, emit: Emit) -> None:
-        """Run one turn. Cancelling this stops the agent."""
-        while not turn.over:
-            engine = await self._take(session_id)
-            was_idle = engine.started
-            try:
-                if not was_idle:
-                    await self._start(engine)
-                elif engine.session_id != session_id:
-                    await engine.clear()
-                await engine.ask(prompt, turn, emit)
-            except Exception:
-                if turn.session_id or not was_idle:
-                    turn.fail("engine_failed")  # now, or the result read while stopping it could pass for success
-                    raise
-                # It died while idle, and the turn has not begun: take another.
-            finally:
-                await self._give_back(engine, healthy=turn.over and turn.failure is None)
-                self._turn_ended.set()
-
-    async def _take(self, session_id: str | None) -> Engine:
-        self._retire_unfit()
-        if session_id is None:  # a blank one, or else the longest idle
-            engine = min(self.idle, key=lambda each: each.session_id is not None, default=None)
-        else:
-            engine = next((each for each in self.idle if each.session_id == session_id), None)
-            if engine and not engine.up_to_date(session_id):
-                await self._retire(engine)
-                engine = None
-        if engine:
-            self.idle.remove(engine)
-            return engine
-        while len(self._all) >= self._most and self.idle:
-            await self._retire(self.idle[0])
-        return self._add(session_id)
-
-    def _add(self, session_id: str | None = None) -> Engine:
-        engine = Engine(self._setup, self._scratch / secrets.token_hex(4), session_id)
-        self._all.add(engine)
-        return engine
-
-    async def _start(self, engine: Engine) -> None:
-        try:
-            async with self._starts:
-                await engine.start()
-        except Exception:
-            if engine.session_id is None:  # one unreadable conversation does not make the server unhealthy
-                self.problem = "The agent's engine cannot start. The server's log has the cause."
-            raise
-        self.problem = None
-
-    async def _give_back(self, engine: Engine, healthy: bool) -> None:
-        if healthy and self._warm and not engine.worn_out():
-            self.idle.append(engine)
-            engine.idle_since = time.monotonic()
-        else:
-            await self._retire(engine)
-
-    def _retire(self, engine: Engine) -> Awaitable[None]:
-        """Close it, whether or not the caller waits."""
-        self._all.remove(engine)
-        if engine in self.idle:
-            self.idle.remove(engine)
-        closing = asyncio.create_task(engine.close())
-        self._closing.add(closing)
-        closing.add_done_callback(self._closing.discard)
-        return asyncio.shield(closing)
-
-    def _retire_unfit(self) -> None:
-        folder = folder_identity(self._setup.workspace)
-        for engine in [engine for engine in self.idle if not engine.fit(folder)]:
-            self._retire(engine)
-
-    async def _tend(self) -> None:
-        """Keep `warm` engines idle, one of them blank."""
-        backoff, quiet = 1, True
-        while True:
-            self._turn_ended.clear()
-            self._retire_unfit()
-            if len(self.idle) > self._warm and time.monotonic() - self.idle[0].idle_since > SURPLUS_IDLE_SECONDS:
-                self._retire(self.idle[0])
-            try:
-                while engine := self._next_to_blank(quiet):
-                    await self._make_blank(engine)
-                    backoff = 1
-            except Exception as error:
-                log.error("engine_not_ready", extra={"fields": {"detail": repr(error), "retry_in_s": backoff}})
-                await asyncio.sleep(backoff)
-                backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TEND_SECONDS):
-                    await self._turn_ended.wait()
-            quiet = not self._turn_ended.is_set()
-
-    def _next_to_blank(self, quiet: bool) -> Engine | None:
-        if len(self.idle) > 1 and all(engine.session_id for engine in self.idle):
-            return self.idle.pop(0)
-        wanted = len(self.idle) < self._warm or self.problem is not None
-        possible = len(self._all) < self._most and self._setup.workspace.is_dir()
-        # Turns that keep ending refill the pool more cheaply, and a start that a client waits for needs the CPU.
-        busy = not quiet or self._turn_ended.is_set() or not all(engine.started for engine in self._all)
-        return self._add() if wanted and possible and not busy else None
-
-    async def _make_blank(self, engine: Engine) -> None:
-        try:
-            if not engine.started:
-                await self._start(engine)
-            await engine.clear()  # a new engine too: its first message loads code that a client would wait for
-        except Exception:
-            await self._retire(engine)
-            raise
-        await self._give_back(engine, healthy=True)
-
-
 # --- Stored conversations ---
 
 
-class Transcript(NamedTuple):
-    folder: Path | None  # where the conversation began
+class Stored(NamedTuple):
     cost: float  # the total that a resumed engine counts on from
+
+
+class Store:
+    """One workspace's conversations. Only this knows the engine's format: no public call gives what we need of it."""
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace = workspace
+
+    def read(self, session_id: str) -> Stored | None:
+        folder, cost = None, 0.0
+        with suppress(FileNotFoundError), self._path(session_id).open("rb") as lines:
+            for line in lines:
+                if folder is None or b'"cost-state"' in line:
+                    with suppress(ValueError):  # a killed engine can leave half a line
+                        match json.loads(line):
+                            case {"type": "cost-state", "totalCostUSD": total}:
+                                cost = total
+                            case {"cwd": cwd} if folder is None:
+                                folder = Path(cwd)
+        # Two workspaces' paths can map to one store: /data/a-b and /data/a/b.
+        return Stored(cost) if folder and folder_identity(folder) == folder_identity(self._workspace) else None
+
+    def size(self, session_id: str) -> int | None:
+        try:
+            with self._path(session_id).open("rb") as file:  # opening refreshes a network share's cache
+                return file.seek(0, os.SEEK_END)
+        except OSError:
+            return None
+
+    def delete(self, session_id: str) -> None:
+        with suppress(OSError):
+            sdk.delete_session(session_id)
+
+    def _path(self, session_id: str) -> Path:
+        projects, name = config_dir() / "projects", f"{session_id}.jsonl"
+        usual = projects / sdk.project_key_for_directory(self._workspace) / name
+        # The engine and the SDK spell the folder differently when the path has an emoji or a combining accent.
+        return usual if usual.exists() else next(projects.glob(f"*/{name}"), usual)
 
 
 def config_dir() -> Path:
     """Where the engine keeps conversations and the login."""
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
-
-
-def transcript_path(workspace: Path, session_id: str) -> Path:
-    projects, name = config_dir() / "projects", f"{session_id}.jsonl"
-    usual = projects / sdk.project_key_for_directory(workspace) / name
-    # The engine and the SDK spell the folder differently when the path has an emoji or a combining accent.
-    return usual if usual.exists() else next(projects.glob(f"*/{name}"), usual)
-
-
-def stored_size(workspace: Path, session_id: str) -> int | None:
-    try:
-        with transcript_path(workspace, session_id).open("rb") as file:  # opening refreshes a network share's cache
-            return file.seek(0, os.SEEK_END)
-    except OSError:
-        return None
-
-
-def read_transcript(workspace: Path, session_id: str) -> Transcript:
-    """The one read of the engine's own format: no public call gives the cost that it resumes from."""
-    folder, cost = None, 0.0
-    with transcript_path(workspace, session_id).open("rb") as lines:
-        for line in lines:
-            if folder is None or b'"cost-state"' in line:
-                with suppress(ValueError):  # a killed engine can leave half a line
-                    match json.loads(line):
-                        case {"type": "cost-state", "totalCostUSD": total}:
-                            cost = total
-                        case {"cwd": cwd} if folder is None:
-                            folder = Path(cwd)
-    return Transcript(folder, cost)
 
 
 # --- Options and the sandbox ---
@@ -718,7 +736,20 @@ ENGINE_SETTINGS = {
 }
 
 
-def engine_options(setup: Setup, resume: str | None, scratch: Path) -> sdk.ClaudeAgentOptions:
+@dataclass(frozen=True)
+class EngineConfig:
+    """What every engine is started with."""
+
+    workspace: Path
+    model: str
+    tools: tuple[str, ...]
+    system_prompt: str
+    max_steps: int
+    max_budget_usd: float
+    sandbox: sdk.SandboxSettings | None
+
+
+def engine_options(config: EngineConfig, scratch: Path) -> sdk.ClaudeAgentOptions:
     env = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()} | ENGINE_VARIABLES
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # our Python has pandas
     env["TMPDIR"] = env["CLAUDE_CODE_TMPDIR"] = str(scratch)  # it leaves files behind for every conversation
@@ -728,22 +759,21 @@ def engine_options(setup: Setup, resume: str | None, scratch: Path) -> sdk.Claud
         env["CLAUDE_CONFIG_DIR"] = str(config_dir())  # a relative one would land in the workspace
     config_pattern = re.sub(r"[][()?\\]", "*", str(config_dir()))  # these have meanings in a rule
     return sdk.ClaudeAgentOptions(
-        cwd=setup.workspace,
-        resume=resume,
-        model=setup.model,
+        cwd=config.workspace,
+        model=config.model,
         # A snapshot would double each transcript, and hold old conversations to an old prompt.
-        system_prompt={"type": "custom", "prompt": setup.system_prompt, "snapshot": False},
-        tools=list(setup.tools),
-        allowed_tools=sorted({rule for tool in setup.tools if (rule := TOOL_RULES[tool])}),
+        system_prompt={"type": "custom", "prompt": config.system_prompt, "snapshot": False},
+        tools=list(config.tools),
+        allowed_tools=sorted({rule for tool in config.tools if (rule := TOOL_RULES[tool])}),
         permission_mode="dontAsk",  # bypassPermissions refuses to run as root, and would confine nothing
         setting_sources=[],  # or hooks and CLAUDE.md that one request writes take effect in the next
         strict_mcp_config=True,
         extra_args={"safe-mode": None},  # nor does it look for skills, plugins or styles
         # The engine lets its file tools read every stored conversation of the workspace.
         settings=json.dumps(ENGINE_SETTINGS | {"permissions": {"deny": [f"Read(/{config_pattern}/**)"]}}),
-        sandbox=setup.sandbox and with_private_scratch(setup.sandbox, scratch),
-        max_turns=setup.max_steps,
-        max_budget_usd=setup.max_budget_usd,
+        sandbox=config.sandbox and with_private_scratch(config.sandbox, scratch),
+        max_turns=config.max_steps,
+        max_budget_usd=config.max_budget_usd,
         include_partial_messages=True,
         max_buffer_size=32 << 20,  # one picture overflows the default
         env=env,

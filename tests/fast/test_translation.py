@@ -8,49 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.grammar import Story
+from tests.support.messages import INIT, api_retry, cut_call, result, said, tool_call, whole_call
 from translator import Translation, clip
-
-INIT = sdk.SystemMessage("init", {"session_id": "s"})
-
-
-def streamed(kind, **fields):
-    return sdk.StreamEvent("u", "s", {"type": kind, **fields})
-
-
-def deltas(*words):
-    return [streamed("content_block_delta", delta={"type": "text_delta", "text": word}) for word in words]
-
-
-def said(*blocks, error=None):
-    return sdk.AssistantMessage(list(blocks), "model", error=error)
-
-
-def whole_call(*words):
-    confirmation = [said(sdk.TextBlock("".join(words)))] if "".join(words).strip() else []
-    return [
-        streamed("message_start"),
-        *deltas(*words),
-        *confirmation,
-        streamed("message_delta"),
-        streamed("message_stop"),
-    ]
-
-
-def cut_call(*words):
-    return [streamed("message_start"), *deltas(*words), streamed("message_stop")]
-
-
-def api_retry(status=None, delay=500):
-    return sdk.SystemMessage("api_retry", {"error_status": status, "retry_delay_ms": delay})
-
-
-def tool_call(content="ok", arguments=None):
-    return [said(sdk.ToolUseBlock("t", "Bash", arguments or {})), sdk.UserMessage([sdk.ToolResultBlock("t", content)])]
-
-
-def result(subtype="success", failed=False, cost=0.25):
-    usage = {"output_tokens": 7, "service_tier": "standard"}
-    return sdk.ResultMessage(subtype, 1, 1, failed, 1, "s", total_cost_usd=cost, usage=usage, result="at gateway:99")
 
 
 def tell(*messages, turn=None):
