@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import errno
 import gc
+import hashlib
 import hmac
 import ipaddress
 import json
@@ -24,10 +25,11 @@ import sys
 import time
 import unicodedata
 import uuid
+from array import array
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from types import FrameType
@@ -62,29 +64,41 @@ COALESCE_SECONDS = 0.001  # a burst of tokens goes out in a few writes, not one 
 
 async def chat(request: Request) -> ASGIApp:
     chunks = body_chunks(request, MAX_BODY_BYTES, "Upload data with PUT /files/NAME and ask about the file.")
-    question = Question.parse(b"".join([chunk async for chunk in chunks]))
-    turn = await turns_of(request).begin(question)
+    question = Question.parse(b"".join([chunk async for chunk in chunks]), request.headers.get("idempotency-key"))
+    turns = turns_of(request)
+    events = await turns.begin(question)
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if response := await unless_hung_up(answer(question, turn.log), receive):
+            if response := await unless_hung_up(answer(question, events), receive):
                 await response(scope, receive, send)
         finally:
-            turn.stop("client_left")
+            if not (question.detach or question.key):
+                turns.stop(events, "client_left")
 
     return respond
 
 
 async def answer(question: Question, events: TurnLog) -> Response:
     """Nothing is sent while the turn is queued, so that it can still be refused with a status."""
-    await events.until(lambda: events.admitted and question.stream)
-    if events.admitted and question.stream:
-        await asyncio.sleep(COALESCE_SECONDS)  # the prompt goes first; the engine works while the stream opens
-        return EventSourceResponse(events.read(), sep="\n", ping=KEEP_ALIVE_SECONDS)
-    assert events.ending
-    # Not 502 or 504: proxies and `curl --retry` would run a paid turn again.
-    failed = 424 if "session_id" in events.ending else 503
-    return json_response(events.ending, 200 if events.ending["type"] == "complete" else failed)
+    if question.stream:
+        await events.until(lambda: events.admitted)
+        if events.admitted:
+            await asyncio.sleep(COALESCE_SECONDS)  # the prompt goes first; the engine works while the stream opens
+            return stream(events.read())
+    elif question.detach:
+        await events.until(lambda: events.start)
+        if events.start:
+            return json_response(events.start, 202)
+    ending = await events.ended()
+    if ending["type"] == "complete":
+        return json_response(ending)
+    # Proxies and `curl --retry` would run a paid or a stopped turn again on a 5xx.
+    return json_response(ending, 424 if events.start or ending["code"] == "stopped" else 503)
+
+
+def stream(frames: AsyncIterator[bytes]) -> Response:
+    return EventSourceResponse(frames, sep="\n", ping=KEEP_ALIVE_SECONDS)
 
 
 async def unless_hung_up(answering: Coroutine[None, None, Response], receive: Receive) -> Response | None:
@@ -107,6 +121,9 @@ def turns_of(request: Request) -> Turns:
 QUEUE_PER_SLOT = 4  # requests that may wait, for each turn that may run
 HANDOVER_SECONDS = 0.25  # for a follow-up that overtakes the hang-up before it
 BATCH_FRAMES = 256
+MAX_TURN_BYTES = 64_000_000  # nothing pushes back on an engine, so its log needs a limit
+KEEP_SECONDS = 300
+KEEP_BYTES = 128_000_000
 
 
 class Turns:
@@ -116,33 +133,49 @@ class Turns:
         self.settings, self.pool, self.workspace = settings, pool, Workspace(settings.workspace)
         self.slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
         self.running: dict[Turn, asyncio.Task[None]] = {}  # the queued ones too
+        self.kept = KeptLogs()
         self._closing = False
 
-    async def begin(self, question: Question) -> Turn:
-        if session_id := question.session_id:
-            await self._let_finish(session_id)
-            known = await self.pool.knows(session_id)
-            if self.turn_in(session_id):
-                raise Refusal("session_busy", "That conversation has a turn running. Wait for it to end.")
-            if not known and not self.trouble():
-                raise Refusal("not_found", "No such conversation in this workspace. Leave session_id out to start one.")
+    async def begin(self, question: Question) -> TurnLog:
+        """The log of a new turn or, for a retry, of the one that its key began."""
+        known = True
+        if question.session_id and question.key not in self.kept.by_key:
+            await self.let_finish(question.session_id)
+            known = await self.pool.knows(question.session_id)
+        # Nothing waits from here on, so two requests cannot both pass.
+        if question.key and (earlier := self.kept.by_key.get(question.key)):
+            if earlier.fingerprint != question.fingerprint():
+                raise Refusal("invalid", "That Idempotency-Key was sent with other fields. Use a new key.")
+            return earlier
+        if question.session_id and self.turn_in(question.session_id):
+            raise Refusal("session_busy", SESSION_BUSY)
+        if not known and not self.trouble():
+            raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
         room = len(self.running) < self.settings.max_concurrency * (1 + QUEUE_PER_SLOT)
         turn = Turn(self, question)
         self.running[turn] = asyncio.create_task(self._see_through(turn, self.settings.queue_seconds if room else 0))
+        if question.key:
+            self.kept.by_key[question.key] = turn.log
         if self._closing:
             turn.stop("shutting_down")
-        return turn
+        return turn.log
 
     async def _see_through(self, turn: Turn, queue_seconds: float) -> None:
         try:
             await turn.run(queue_seconds)
         finally:
             del self.running[turn]
+            self.kept.keep(turn.log)
+
+    def stop(self, events: TurnLog, code: Code) -> None:
+        for turn in self.running:
+            if turn.log is events:
+                turn.stop(code)
 
     def turn_in(self, session_id: str) -> Turn | None:
         return next((turn for turn in self.running if turn.session_id == session_id), None)
 
-    async def _let_finish(self, session_id: str) -> None:
+    async def let_finish(self, session_id: str) -> None:
         """A turn that is only putting its engine away does not make its conversation busy."""
         if turn := self.turn_in(session_id):
             await asyncio.wait([task := self.running[turn]], timeout=HANDOVER_SECONDS)
@@ -177,8 +210,8 @@ class Turn:
     """One question, from the queue to its ending, which only `run` writes."""
 
     def __init__(self, turns: Turns, question: Question) -> None:
-        self.log = TurnLog()
-        self._turns, self._question = turns, question
+        self.question, self.log, self.began = question, TurnLog(question), time.time()
+        self._turns = turns
         self._translation = translator.Translation()
         self._artifacts = Artifacts(turns.workspace, self._publish)
         self._stopped: Failure | None = None
@@ -206,7 +239,7 @@ class Turn:
 
     async def _work(self, queue_seconds: float) -> None:
         """The part that `stop` cancels."""
-        turns, question = self._turns, self._question
+        turns, question = self._turns, self.question
         with after(queue_seconds, lambda: self.stop("busy")):
             await turns.slots.acquire()
         try:
@@ -223,6 +256,8 @@ class Turn:
 
     def _publish(self, event: Progress) -> None:
         self.log.append(event)
+        if self.log.size > MAX_TURN_BYTES:
+            self.stop("too_large")
         if event["type"] == "text_delta" and self._first_text_ms is None:
             self._first_text_ms = self._elapsed_ms()
         elif event["type"] == "tool_use_start":
@@ -265,7 +300,7 @@ class Turn:
 
     @property
     def session_id(self) -> str | None:
-        return self._translation.session_id or self._question.session_id
+        return self._translation.session_id or self.question.session_id
 
     def _elapsed_ms(self) -> int:
         return round((time.monotonic() - self._arrived) * 1000)
@@ -274,10 +309,13 @@ class Turn:
 class TurnLog:
     """A turn's events, as frames. Each reader keeps its own place, so none can affect the turn or another."""
 
-    def __init__(self) -> None:
+    def __init__(self, question: Question) -> None:
+        self.key, self.fingerprint = question.key, question.key and question.fingerprint()
         self.admitted = False  # the turn left the queue with a slot
+        self.start: translator.SessionStart | None = None
         self.ending: Ending | None = None
-        self.frames: list[bytes] = []
+        self._id = uuid.uuid4().hex[:12]
+        self._bytes, self._ends = bytearray(), array("Q", [0])  # a list of frames would take twice the memory
         self._changed = asyncio.Event()
 
     def admit(self) -> None:
@@ -285,10 +323,35 @@ class TurnLog:
         self._changed.set()
 
     def append(self, event: Progress | Ending) -> None:
-        self.frames.append(frame(event))
-        if event["type"] == "complete" or event["type"] == "error":
+        self._bytes += frame(event)
+        self._ends.append(len(self._bytes))
+        if event["type"] == "session_start":
+            self.start = event
+        elif event["type"] == "complete" or event["type"] == "error":
             self.ending = event
         self._changed.set()
+
+    async def read(self, place: int = 0, *, ids: bool = False) -> AsyncIterator[bytes]:
+        """The frames after the first `place`, in batches, to the ending."""
+
+        def unread() -> int:
+            return self.count - place
+
+        while unread() or not self.ending:
+            await self.until(unread)
+            batch = range(place + 1, place + 1 + min(unread(), BATCH_FRAMES))
+            place += len(batch)
+            yield b"".join(
+                (f"id: {self._id}-{number}\n".encode() if ids else b"")
+                + self._bytes[self._ends[number - 1] : self._ends[number]]
+                for number in batch
+            )
+            await asyncio.sleep(0 if unread() or self.ending else COALESCE_SECONDS)
+
+    def place_of(self, event_id: str) -> int:
+        """How many frames a reader has had. An id of another turn says nothing of this one."""
+        found = re.fullmatch(self._id + "-([0-9]{1,12})", event_id)
+        return int(found[1]) if found and int(found[1]) <= self.count else 0
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for that, or for the ending."""
@@ -296,16 +359,54 @@ class TurnLog:
             self._changed.clear()
             await self._changed.wait()
 
-    async def read(self, place: int = 0) -> AsyncIterator[bytes]:
-        def unread() -> bool:
-            return place < len(self.frames)
+    async def ended(self) -> Ending:
+        await self.until(lambda: False)
+        assert self.ending
+        return self.ending
 
-        while unread() or not self.ending:
-            await self.until(unread)
-            batch = self.frames[place : place + BATCH_FRAMES]
-            place += len(batch)
-            yield b"".join(batch)
-            await asyncio.sleep(0 if unread() or self.ending else COALESCE_SECONDS)
+    @property
+    def count(self) -> int:
+        return len(self._ends) - 1
+
+    @property
+    def size(self) -> int:
+        return len(self._bytes)
+
+    @property
+    def memory(self) -> int:
+        """Of a finished one, near enough: the frames, their index, the ending again, and the objects."""
+        return self.size + 8 * self.count + (self.size - self._ends[-2]) + 4000
+
+
+class KeptLogs:
+    """Finished turns' logs, for late readers and retries. Under the cap, the oldest go first."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, TurnLog] = {}  # by conversation
+        self.by_key: dict[str, TurnLog] = {}  # running turns' too
+        self._expiries: dict[TurnLog, asyncio.TimerHandle] = {}
+        self._memory = 0
+
+    def keep(self, events: TurnLog) -> None:
+        if events.start is None:  # it never began, so its key is free again
+            self.by_key.pop(events.key or "", None)
+            return
+        self.latest[events.start["session_id"]] = events
+        self._expiries[events] = asyncio.get_running_loop().call_later(KEEP_SECONDS, self._drop, events)
+        self._memory += events.memory
+        while self._memory > KEEP_BYTES and len(self._expiries) > 1:
+            self._drop(next(iter(self._expiries)))
+
+    def forget(self, session_id: str) -> None:
+        for events in [each for each in self._expiries if each.start and each.start["session_id"] == session_id]:
+            self._drop(events)
+
+    def _drop(self, events: TurnLog) -> None:
+        self._expiries.pop(events).cancel()
+        self._memory -= events.memory
+        self.by_key.pop(events.key or "", None)
+        if events.start and self.latest.get(events.start["session_id"]) is events:
+            del self.latest[events.start["session_id"]]
 
 
 @contextmanager
@@ -332,6 +433,7 @@ STATUSES = {
     "not_found": 404,
     "bad_method": 405,
     "session_busy": 409,
+    "not_running": 409,
     "too_large": 413,
     "bad_upload": 415,
     "invalid": 422,
@@ -340,6 +442,7 @@ STATUSES = {
     "disk_full": 507,
 }
 STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+MAX_KEY_CHARS = 255
 EXAMPLE = '{"message": "Which store did best in March?"}'
 INVISIBLE = {"Zs", "Zl", "Zp", "Cc", "Cf"}  # Unicode categories
 SESSION_ID = re.compile(r"\s*[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\s*", re.IGNORECASE | re.ASCII)
@@ -363,33 +466,75 @@ def json_response(body: Mapping[str, object], status: int = 200) -> Response:
 @dataclass(frozen=True)
 class Question:
     message: str
-    session_id: str | None
-    stream: bool
+    session_id: str | None = None
+    stream: bool = True
+    detach: bool = False
+    key: str | None = None  # the Idempotency-Key header
 
     @classmethod
-    def parse(cls, raw: bytes) -> Question:
-        if raw.startswith(b"--"):
-            raise Refusal("bad_json", f"The body is a form. Upload files with PUT /files/NAME, then send {EXAMPLE}")
-        try:
-            body = json.loads(raw)
-        except UnicodeDecodeError as error:
-            raise Refusal("bad_json", f"The body is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
-        except (ValueError, RecursionError) as error:
-            raise Refusal("bad_json", f"The body is not JSON ({error}). Send, for example, {EXAMPLE}") from None
-        if not isinstance(body, dict):
-            raise Refusal("invalid", f"The body must be a JSON object, such as {EXAMPLE}")
-        if unknown := [name for name in body if name not in ("message", "session_id", "stream")]:
-            raise Refusal(
-                "invalid", f"Unknown field {unknown[0][:80]!r}. The fields are message, session_id and stream."
-            )
-        message, session_id, stream = body.get("message"), body.get("session_id"), body.get("stream")
-        if not isinstance(message, str) or all(unicodedata.category(each) in INVISIBLE for each in message):
-            raise Refusal("invalid", f"message is required, and must be a string that is not blank: {EXAMPLE}")
-        if session_id is not None and not (isinstance(session_id, str) and SESSION_ID.fullmatch(session_id)):
-            raise Refusal("invalid", "session_id must be the UUID from an earlier turn. Leave it out to start afresh.")
-        if not isinstance(stream, bool | None):
-            raise Refusal("invalid", "stream must be true or false, without quotes. With httpie, write stream:=false")
-        return cls(message, session_id and session_id.strip().lower(), stream is not False)
+    def parse(cls, raw: bytes, key: str | None = None) -> Question:
+        body = json_object(raw)
+        if unknown := [name for name in body if name not in FIELDS]:
+            raise Refusal("invalid", f"Unknown field {unknown[0][:80]!r}. The fields are {', '.join(FIELDS)}.")
+        values = {}
+        for name, (check, rule) in FIELDS.items():
+            if body.get(name) is not None:
+                values[name] = check(body[name])
+                if values[name] is None:
+                    raise Refusal("invalid", f"{name} must be {rule}")
+        if "message" not in values:
+            raise Refusal("invalid", f"message is required, and must be {FIELDS['message'][1]}")
+        if key is not None and not 0 < len(key) <= MAX_KEY_CHARS:
+            raise Refusal("invalid", f"Idempotency-Key must have 1 to {MAX_KEY_CHARS} characters.")
+        return cls(**values, key=key)
+
+    def fingerprint(self) -> str:
+        """The same for a request and its retry."""
+        asked = vars(replace(self, stream=True, detach=False))
+        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
+
+
+def json_object(raw: bytes) -> dict[str, Any]:
+    if raw.startswith(b"--"):
+        raise Refusal("bad_json", f"The body is a form. Upload files with PUT /files/NAME, then send {EXAMPLE}")
+    try:
+        body = json.loads(raw)
+    except UnicodeDecodeError as error:
+        raise Refusal("bad_json", f"The body is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise Refusal("bad_json", f"The body is not JSON ({error}). Send, for example, {EXAMPLE}") from None
+    if not isinstance(body, dict):
+        raise Refusal("invalid", f"The body must be a JSON object, such as {EXAMPLE}")
+    return body
+
+
+def as_message(value: object) -> str | None:
+    visible = isinstance(value, str) and any(unicodedata.category(each) not in INVISIBLE for each in value)
+    return str(value) if visible else None
+
+
+def as_session_id(value: object) -> str | None:
+    return value.strip().lower() if isinstance(value, str) and SESSION_ID.fullmatch(value) else None
+
+
+def as_flag(value: object) -> bool | None:
+    return value if isinstance(value, bool) else None
+
+
+# Each field's check, which gives the tidied value or None, and its rule in words.
+FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "message": (as_message, f"a string that is not blank: {EXAMPLE}"),
+    "session_id": (as_session_id, "the UUID from an earlier turn. Leave it out to start afresh."),
+    "stream": (as_flag, "true or false, without quotes. With httpie, write stream:=false"),
+    "detach": (as_flag, "true or false, without quotes. With httpie, write detach:=true"),
+}
+
+
+def query_count(request: Request, name: str, default: int, most: int) -> int:
+    text = request.query_params.get(name, str(default)).strip()
+    if not (re.fullmatch("[0-9]{1,12}", text) and int(text) <= most):
+        raise Refusal("invalid", f"{name} must be a whole number from 0 to {most}.")
+    return int(text)
 
 
 async def body_chunks(request: Request, limit: int, cure: str) -> AsyncIterator[bytes]:
@@ -400,6 +545,80 @@ async def body_chunks(request: Request, limit: int, cure: str) -> AsyncIterator[
         if (limit := limit - len(chunk)) < 0:
             raise too_large
         yield chunk
+
+
+# --- Conversations ---
+
+NO_SUCH_SESSION = "No such conversation in this workspace."
+SESSION_BUSY = "That conversation has a turn running. Wait for it to end, or stop it."
+
+
+async def list_sessions(request: Request) -> Response:
+    turns = turns_of(request)
+    limit, offset = query_count(request, "limit", 50, 500), query_count(request, "offset", 0, 10**9)
+    running = {turn.session_id: turn for turn in turns.running}
+    unsaved = [
+        translator.Summary.of(session_id, turn.question.message, turn.began)
+        for session_id, turn in running.items()
+        if session_id and not turn.question.session_id
+    ]
+    newest = await asyncio.to_thread(turns.pool.store.newest, offset + limit, unsaved) if limit else []
+    sessions = [
+        {"session_id": session_id, "title": title, "updated": rfc3339(updated), "running": session_id in running}
+        for updated, session_id, title in newest[offset:]
+    ]
+    return json_response({"sessions": sessions})
+
+
+class Session(HTTPEndpoint):
+    async def get(self, request: Request) -> Response:
+        turns, session_id = turns_of(request), session_of(request)
+        turn, store = turns.turn_in(session_id), turns.pool.store
+        if await asyncio.to_thread(store.read, session_id):
+            events = await asyncio.to_thread(store.history, session_id)
+        elif turn:  # the engine stores it a moment after session_start
+            events = [translator.UserMessage(type="user_message", text=turn.question.message)]
+        else:
+            raise Refusal("not_found", NO_SUCH_SESSION)
+        files = sorted(path for path in await turns.workspace.scan() if path.startswith(f"out/{session_id}/"))
+        state = {"session_id": session_id, "running": bool(turn), "approval": None, "files": files, "events": events}
+        return await asyncio.to_thread(json_response, state)
+
+    async def delete(self, request: Request) -> Response:
+        turns, session_id = turns_of(request), session_of(request)
+        await turns.let_finish(session_id)
+        known = await turns.pool.knows(session_id)
+        if turns.turn_in(session_id):
+            raise Refusal("session_busy", SESSION_BUSY)
+        turns.kept.forget(session_id)
+        if not known:
+            raise Refusal("not_found", NO_SUCH_SESSION)
+        await turns.pool.delete(session_id)
+        return Response(status_code=204)
+
+
+async def rejoin(request: Request) -> Response:
+    turns, session_id = turns_of(request), session_of(request)
+    turn = turns.turn_in(session_id)
+    if (events := turn.log if turn else turns.kept.latest.get(session_id)) is None:
+        raise Refusal("not_found", f"This server keeps no turn of it. GET /sessions/{session_id} has its history.")
+    place = events.place_of(request.headers.get("last-event-id", ""))
+    if events.ending and place == events.count:
+        return Response(status_code=204)  # the only answer on which an EventSource stops reconnecting
+    return stream(events.read(place, ids=True))
+
+
+async def stop(request: Request) -> Response:
+    if (turn := turns_of(request).turn_in(session_of(request))) is None:
+        raise Refusal("not_running", "This server is running no turn of that conversation.")
+    turn.stop("stopped")
+    return json_response(await turn.log.ended())
+
+
+def session_of(request: Request) -> str:
+    if session_id := as_session_id(request.path_params["session_id"]):
+        return session_id
+    raise Refusal("not_found", f"{NO_SUCH_SESSION} An id is the UUID from a turn's session_start.")
 
 
 # --- Files ---
@@ -691,7 +910,7 @@ class Connections:
             with after(STALL_SECONDS, transport.abort):
                 await send(message)
 
-        await self._app(scope, receive, send_or_drop if scope["path"].startswith("/chat") else send)
+        await self._app(scope, receive, send if scope["path"].startswith("/files") else send_or_drop)
 
 
 # --- Settings ---
@@ -814,7 +1033,11 @@ analyst-stream {version}: a data analyst that streams its work as server-sent ev
   curl -N {url}chat{auth} -d '{example}'
   curl -T data.csv {url}files/{auth}
 
-POST /chat                      message, and optionally session_id and stream
+POST /chat                      message, and optionally session_id, stream and detach
+GET /sessions                   list the conversations
+GET, DELETE /sessions/ID        read one back, remove it
+GET /sessions/ID/events         rejoin its latest turn
+POST /sessions/ID/stop          stop that turn
 GET /files                      list the workspace
 GET, PUT, DELETE /files/PATH    download (curl -O), upload (curl -T), remove
 GET /healthz                    state of the server
@@ -958,6 +1181,11 @@ def create_app(settings: Settings) -> Starlette:
         routes=[
             Route("/chat", chat, methods=["POST"]),
             Route("/chat/", chat, methods=["POST"]),
+            Route("/sessions", list_sessions),
+            Route("/sessions/", list_sessions),
+            Route("/sessions/{session_id}", Session),
+            Route("/sessions/{session_id}/events", rejoin),
+            Route("/sessions/{session_id}/stop", stop, methods=["POST"]),
             Route("/", usage),
             Route("/healthz", health),
             Route("/files", list_files),

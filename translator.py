@@ -5,6 +5,8 @@ which makes the events. Then the details: the `Store` of conversations, and how 
 """
 
 import asyncio
+import bisect
+import io
 import json
 import logging
 import os
@@ -18,18 +20,19 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, BinaryIO, Literal, NamedTuple, NotRequired, TypedDict
 
 import claude_agent_sdk as sdk
 
 __all__ = [
     "ArtifactUpdate", "Code", "Complete", "Delta", "Ending", "Error", "Progress", "Retry", "SessionStart",
-    "ToolResult", "ToolUseStart", "Translation", "clip",
+    "ToolResult", "ToolUseStart", "Translation", "UserMessage", "clip",
 ]  # fmt: skip
 
 log = logging.getLogger("analyst_stream")
@@ -47,6 +50,8 @@ Code = Literal[
     "timeout",
     "engine_failed",
     "shutting_down",
+    "stopped",
+    "too_large",
     "busy",  # only ever a refusal: no stream has opened
     "client_left",  # only ever logged: nobody is there to read it
 ]
@@ -124,6 +129,13 @@ class Error(TypedDict):
     session_id: NotRequired[str]
     files: NotRequired[list[str]]
     total_cost_usd: NotRequired[float]
+
+
+class UserMessage(TypedDict):
+    """A question as it was sent. Only history has these."""
+
+    type: Literal["user_message"]
+    text: str
 
 
 Progress = SessionStart | Delta | ToolUseStart | ToolResult | Retry | ArtifactUpdate
@@ -225,6 +237,11 @@ class Pool:
         """Whether this workspace has stored that conversation."""
         return bool(self._holder(session_id) or await asyncio.to_thread(self.store.read, session_id))
 
+    async def delete(self, session_id: str) -> None:
+        self.store.delete(session_id)  # first, so that no follow-up can find it meanwhile
+        await self.release(session_id)
+        self.store.delete(session_id)  # what an engine wrote as it left
+
     async def release(self, session_id: str) -> None:
         """Wait until no engine is in that conversation. One writes to it as it leaves."""
         for engine in [engine for engine in self.idle if engine.session_id == session_id]:
@@ -308,7 +325,8 @@ class Pool:
 # --- One engine ---
 
 POLL_SECONDS = 0.005
-RESULT_SECONDS = 1  # after an interrupt; a turn that had not begun has no result
+RESULT_SECONDS = 1  # after an interrupt is answered; a prompt that never arrived has no result
+INTERRUPTS = 20  # in that time
 EXIT_SECONDS = 3  # an engine that has not left by now is killed
 CLEAR_SECONDS = 10  # it takes milliseconds, unless the engine is stuck
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
@@ -333,7 +351,7 @@ class Engine:
         self._client = sdk.ClaudeSDKClient(options)
         self._pid = 0
         self._turns = 0
-        self._unfinished: Translation | None = None  # the turn that it may still be working on
+        self._unfinished: tuple[Job, Translation] | None = None  # the turn that it may still be working on
         self._total_cost = 0.0  # of the conversation, as the engine counts it
         self._spent = 0.0  # since its start or last clear: what its budget counts
         self._stored_size: int | None = None
@@ -343,7 +361,7 @@ class Engine:
             # Without client_composed, "/clear" runs as a command and "@path" sends that file to the model.
             yield {"type": "user", "message": {"role": "user", "content": job.prompt}, "client_composed": True}
 
-        self._unfinished, self.blank, translation.earlier_cost = translation, False, self._total_cost
+        self._unfinished, self.blank, translation.earlier_cost = (job, translation), False, self._total_cost
         await self._client.query(as_text())
         async for message in self._client.receive_response():
             for event in translation.feed(message):
@@ -373,12 +391,13 @@ class Engine:
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
+        unwanted = self._unwanted()
         async with asyncio.timeout(CLEAR_SECONDS):
             await self._client.query("/clear")
             result = [None, *[message async for message in self._client.receive_response()]][-1]
         if not isinstance(result, sdk.ResultMessage) or result.is_error or result.session_id == self.session_id:
             raise EngineError("It did not leave its conversation.")
-        if self.blank:
+        if unwanted:
             self._store.delete(self.session_id)
         self.session_id, self.blank, self._stored_size = result.session_id, True, None
         self._total_cost = self._spent = 0.0
@@ -400,24 +419,31 @@ class Engine:
         return self._stored_size is not None and self._stored_size == self._store.size(self.session_id)
 
     async def close(self) -> None:
-        deadline = asyncio.get_running_loop().call_later(EXIT_SECONDS, self._kill)
+        deadline, unwanted = asyncio.get_running_loop().call_later(EXIT_SECONDS, self._kill), self._unwanted()
         if self._unfinished:  # merely disconnecting would let the agent work on for five seconds
-            await self._interrupt(self._unfinished)
+            await self._interrupt(*self._unfinished)
         with suppress(Exception):
             await self._client.disconnect()
         deadline.cancel()
-        await asyncio.to_thread(self._tidy)
+        await asyncio.to_thread(self._tidy, unwanted)
 
-    async def _interrupt(self, translation: "Translation") -> None:
+    async def _interrupt(self, job: Job, translation: "Translation") -> None:
+        async def insist() -> None:
+            for _ in range(INTERRUPTS):  # one that overtakes the prompt stops nothing
+                await self._client.interrupt()
+                await asyncio.sleep(RESULT_SECONDS / INTERRUPTS)
+
         async def drain() -> None:
             # The answer queues behind unread messages, and the SDK leaves a pipe open if any remain.
             async for message in self._client.receive_response():
                 if isinstance(message, sdk.ResultMessage):
                     translation.bill(message)
+                elif isinstance(message, sdk.SystemMessage) and message.subtype == "init":  # it began, so it may cost
+                    for event in translation.feed(message):
+                        job.emit(event)
 
-        steps = [asyncio.create_task(self._client.interrupt()), asyncio.create_task(drain())]
+        steps = [asyncio.create_task(insist()), asyncio.create_task(drain())]
         await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)  # it answers, or it is killed
-        await asyncio.wait(steps, timeout=RESULT_SECONDS)
         for step in steps:
             step.cancel()
         await asyncio.gather(*steps, return_exceptions=True)  # it may be dead
@@ -427,14 +453,19 @@ class Engine:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
 
-    def _tidy(self) -> None:
+    def _unwanted(self) -> bool:
+        """Whether its conversation is empty or was deleted. Leaving one writes its file all the same."""
+        return self.blank or (self._stored_size is not None and self._store.size(self.session_id) is None)
+
+    def _tidy(self, unwanted: bool) -> None:
         if self._config.sandbox:  # its relay outlives a killed engine, listening in that engine's own folder
             for process in Path("/proc").glob("[0-9]*"):
                 with suppress(OSError):
                     if b"\0UNIX-LISTEN:%s/" % bytes(self._scratch) in (process / "cmdline").read_bytes():
                         os.kill(int(process.name), signal.SIGKILL)
-        if self.blank:
-            self._store.delete(self.session_id)
+        if unwanted:
+            with suppress(OSError):
+                self._store.delete(self.session_id)
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
@@ -464,6 +495,8 @@ ADVICE: dict[Code, str] = {
     "timeout": "The turn ran out of time. Ask for less at once, or raise ANALYST_TIMEOUT_SECONDS.",
     "engine_failed": "The agent's engine failed. Try again; if it keeps failing, the server's log has the cause.",
     "shutting_down": "The server is shutting down. Try again when it is back.",
+    "stopped": "The turn was stopped. Send a follow-up to go on.",
+    "too_large": "The turn's events passed their limit of 64 MB. Ask for less, or for a file.",
     "busy": "Every slot is taken. Try again shortly, or raise ANALYST_MAX_CONCURRENCY.",
     "client_left": "The client hung up or stopped reading.",
 }
@@ -479,17 +512,6 @@ RETRY_REASONS = {
 }
 
 
-def clip(value: Any) -> Any:
-    """`value` in the same shape, with each long string in it shortened."""
-    if isinstance(value, str) and len(value) > CLIP_CHARS:
-        return f"{value[:CLIP_CHARS]}\n… clipped {len(value) - CLIP_CHARS} chars"
-    if isinstance(value, list):
-        return [clip(item) for item in value]
-    if isinstance(value, dict):
-        return {key: clip(item) for key, item in value.items()}
-    return value
-
-
 class Translation:
     """One turn: SDK messages go in one at a time, events come out, and `ending` sums it up."""
 
@@ -500,8 +522,8 @@ class Translation:
         self.usage = dict.fromkeys(USAGE_COUNTS, 0)
         self.decided = False  # it succeeded or failed, and no later message changes that
         self.failure: Failure | None = None
-        self._reply = ""  # confirmed prose since the last tool result
-        self._unconfirmed = ""  # prose sent as deltas that the engine has not yet kept
+        self._reply = io.StringIO()  # confirmed prose since the last tool result
+        self._unconfirmed = io.StringIO()  # prose sent as deltas that the engine has not yet kept
         self._call: Literal["streaming", "cut"] | None = None  # a model call that has not finished
         self._attempt = 0
         self._waited_ms = 0
@@ -538,7 +560,7 @@ class Translation:
         return Complete(
             type="complete",
             session_id=self.session_id,
-            reply=self._reply,
+            reply=self._reply.getvalue(),
             files=files,
             usage=self.usage,
             total_cost_usd=self.cost,
@@ -564,7 +586,7 @@ class Translation:
     def _streamed(self, event: dict[str, Any]) -> list[Progress]:
         match event:
             case {"delta": {"type": "text_delta", "text": text}} if text:
-                self._unconfirmed += text
+                self._unconfirmed.write(text)
                 return [Delta(type="text_delta", text=text)]
             case {"delta": {"type": "thinking_delta", "thinking": text}} if text:
                 return [Delta(type="thinking_delta", text=text)]
@@ -583,26 +605,21 @@ class Translation:
         events: list[Progress] = [self._retry()] if self._call == "cut" and from_model else []
         match block:
             case sdk.TextBlock(text=text) if from_model:
-                if text and not self._unconfirmed:  # after some errors the engine asks again without streaming
-                    self._unconfirmed = text
+                if text and not self._unconfirmed.tell():  # after some errors the engine asks again without streaming
+                    self._unconfirmed.write(text)
                     events.append(Delta(type="text_delta", text=text))
                 self._confirm()
-            case sdk.ToolUseBlock(id=tool_id, name=name, input=arguments):
-                events.append(
-                    ToolUseStart(type="tool_use_start", tool_id=tool_id, tool_name=name, tool_input=clip(arguments))
-                )
-            case sdk.ToolResultBlock(tool_use_id=tool_id, content=content, is_error=failed):
-                self._reply, self._attempt, self._key_refused = "", 0, False
-                if isinstance(content, list):
-                    content = "\n".join(part.get("text", f"[{part.get('type')}]") for part in content)
-                events.append(
-                    ToolResult(type="tool_result", tool_id=tool_id, content=clip(content or ""), is_error=bool(failed))
-                )
+            case sdk.ToolUseBlock():
+                events.append(tool_use_start(block.id, block.name, clip(block.input)))
+            case sdk.ToolResultBlock():
+                self._reply, self._attempt, self._key_refused = io.StringIO(), 0, False
+                events.append(tool_result(block.tool_use_id, block.content, block.is_error))
         return events
 
     def _confirm(self) -> None:
         # The engine's own `result` is only the last block, so it loses the start of a continued answer.
-        self._reply, self._unconfirmed = self._reply + self._unconfirmed, ""
+        self._reply.write(self._unconfirmed.getvalue())
+        self._unconfirmed = io.StringIO()
 
     def _retrying(self, status: int | None, delay_ms: int) -> list[Progress]:
         self._waited_ms += delay_ms
@@ -618,7 +635,7 @@ class Translation:
         return []
 
     def _retry(self, status: int | None = None, delay_ms: int = 0) -> Retry:
-        discarded, self._unconfirmed, self._call = self._unconfirmed, "", None
+        discarded, self._unconfirmed, self._call = self._unconfirmed.getvalue(), io.StringIO(), None
         self._attempt += 1
         reason = RETRY_REASONS.get(status, f"The model API answered with status {status}.")
         return Retry(type="retry", attempt=self._attempt, delay_ms=delay_ms, reason=reason, discard_text=discarded)
@@ -643,11 +660,49 @@ class Translation:
         return "model_error" if self._model_error else "engine_failed"
 
 
+def tool_use_start(tool_id: str, name: str, arguments: dict[str, Any]) -> ToolUseStart:
+    return ToolUseStart(type="tool_use_start", tool_id=tool_id, tool_name=name, tool_input=arguments)
+
+
+def tool_result(tool_id: str, content: str | list[dict[str, Any]] | None, failed: bool | None) -> ToolResult:
+    if isinstance(content, list):
+        content = "\n".join(part.get("text", f"[{part.get('type')}]") for part in content)
+    return ToolResult(type="tool_result", tool_id=tool_id, content=clip(content or ""), is_error=bool(failed))
+
+
+def clip(value: Any) -> Any:
+    """`value` in the same shape, with each long string in it shortened."""
+    if isinstance(value, str) and len(value) > CLIP_CHARS:
+        return f"{value[:CLIP_CHARS]}\n… clipped {len(value) - CLIP_CHARS} chars"
+    if isinstance(value, list):
+        return [clip(item) for item in value]
+    if isinstance(value, dict):
+        return {key: clip(item) for key, item in value.items()}
+    return value
+
+
 # --- Stored conversations ---
+
+
+TITLE_CHARS = 100
+TAIL_BYTES = 1 << 13
+# What the engine puts in place of the result of a call that was stopped.
+NOT_RESULTS = ("The user doesn't want to proceed", "[Request interrupted", "[Tool call interrupted")
+Row = dict[str, Any]  # a line of a transcript
 
 
 class Stored(NamedTuple):
     cost: float  # the total that a resumed engine counts on from
+
+
+class Summary(NamedTuple):
+    updated: float
+    session_id: str
+    title: str
+
+    @classmethod
+    def of(cls, session_id: str, first_question: str, updated: float) -> "Summary":
+        return cls(updated, session_id, first_question.strip()[:TITLE_CHARS])
 
 
 class Store:
@@ -655,37 +710,128 @@ class Store:
 
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
+        self._summaries: dict[tuple[str, int, float], Summary | None] = {}  # by a file's path, size and time
 
     def read(self, session_id: str) -> Stored | None:
-        folder, cost = None, 0.0
-        with suppress(FileNotFoundError), self._path(session_id).open("rb") as lines:
-            for line in lines:
-                if folder is None or b'"cost-state"' in line:
-                    with suppress(ValueError):  # a killed engine can leave half a line
-                        match json.loads(line):
-                            case {"type": "cost-state", "totalCostUSD": total}:
-                                cost = total
-                            case {"cwd": cwd} if folder is None:
-                                folder = Path(cwd)
-        # Two workspaces' paths can map to one store: /data/a-b and /data/a/b.
-        return Stored(cost) if folder and folder_identity(folder) == folder_identity(self._workspace) else None
+        """What a turn has to know of a conversation, if there is one."""
+        with suppress(FileNotFoundError, NotADirectoryError), self._path(session_id).open("rb") as file:
+            if self._first_question(file) is not None:
+                cost = 0.0
+                for row in rows(file, b'"cost-state"'):
+                    cost = row.get("totalCostUSD", cost)
+                return Stored(cost)
+        return None
+
+    def history(self, session_id: str) -> list[Progress | UserMessage]:
+        with suppress(FileNotFoundError), self._path(session_id).open("rb") as file:
+            once_each = {row["uuid"]: list(events_of(row)) for row in rows(file, b'"parentUuid"') if "uuid" in row}
+            return [event for events in once_each.values() for event in events]
+        return []
+
+    def newest(self, count: int, unsaved: list[Summary]) -> list[Summary]:
+        """`unsaved` stand in for conversations that have only just begun: the engine writes a moment later."""
+        files, cached, stand_ins = self._files(), self._summaries, {each.session_id: each for each in unsaved}
+        self._summaries = known = {key: cached[key] for key in files if key in cached}
+        found: list[Summary] = []  # oldest first
+        for key in sorted(files, key=lambda key: -key[2]):
+            if len(found) >= count and found[-count].updated > key[2] + 1:
+                break  # a file's time is only an upper bound on its last message's, give or take a coarse clock
+            if key not in known:
+                known[key] = self._summary(key[0])
+            if summary := known[key]:
+                bisect.insort(found, summary)
+                stand_ins.pop(summary.session_id, None)
+        return sorted([*found, *stand_ins.values()], reverse=True)[:count]
 
     def size(self, session_id: str) -> int | None:
         try:
             with self._path(session_id).open("rb") as file:  # opening refreshes a network share's cache
                 return file.seek(0, os.SEEK_END)
-        except OSError:
+        except FileNotFoundError:
             return None
+        except OSError:
+            return -1
 
     def delete(self, session_id: str) -> None:
-        with suppress(OSError):
+        with suppress(FileNotFoundError):
             sdk.delete_session(session_id)
 
+    def _summary(self, path: str) -> Summary | None:
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            if (question := self._first_question(file)) is not None:
+                return Summary.of(Path(path).stem, question, last_message_time(file))
+        return None
+
+    def _first_question(self, file: BinaryIO) -> str | None:
+        """A blank engine's file has none. Two workspaces' paths can also map to one store: /data/a-b and /data/a/b."""
+        for row in rows(file, b'"promptSource"'):
+            if (question := question_in(row)) is not None:
+                return question if folder_identity(Path(row["cwd"])) == folder_identity(self._workspace) else None
+        return None
+
+    def _files(self) -> list[tuple[str, int, float]]:
+        found = []
+        for folder in self._folders():
+            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+                for entry in entries:
+                    with suppress(FileNotFoundError):
+                        if entry.name.endswith(".jsonl"):
+                            found.append((entry.path, entry.stat().st_size, entry.stat().st_mtime))
+        return found
+
     def _path(self, session_id: str) -> Path:
-        projects, name = config_dir() / "projects", f"{session_id}.jsonl"
-        usual = projects / sdk.project_key_for_directory(self._workspace) / name
+        paths = [folder / f"{session_id}.jsonl" for folder in self._folders()]
+        return next(filter(os.path.exists, paths), paths[0])
+
+    def _folders(self) -> list[Path]:
+        usual = config_dir() / "projects" / sdk.project_key_for_directory(self._workspace)
         # The engine and the SDK spell the folder differently when the path has an emoji or a combining accent.
-        return usual if usual.exists() else next(projects.glob(f"*/{name}"), usual)
+        plain = os.path.realpath(self._workspace).isascii()
+        return [usual] if plain else list(dict.fromkeys([usual, *usual.parent.glob("*")]))
+
+
+def rows(lines: Iterable[bytes], *marks: bytes) -> Iterator[Row]:
+    """The lines that hold one of the marks. Most of a transcript is not worth parsing."""
+    for line in lines:
+        if any(mark in line for mark in marks):
+            with suppress(ValueError):  # a killed engine can leave half a line
+                yield json.loads(line)
+
+
+def question_in(row: Row) -> str | None:
+    match row:
+        case {"promptSource": "sdk", "message": {"content": str(text) | [{"text": str(text)}, *_]}}:
+            return text
+    return None
+
+
+def events_of(row: Row) -> Iterator[Progress | UserMessage]:
+    """What a client may see of a row. The engine's own words have no promptSource, or a made-up model."""
+    if (question := question_in(row)) is not None:
+        yield UserMessage(type="user_message", text=question)
+    elif (message := row.get("message")) and message.get("model") != "<synthetic>":
+        for block in message["content"]:
+            match block:
+                case {"type": "text", "text": text} if row["type"] == "assistant":
+                    yield Delta(type="text_delta", text=text)
+                case {"type": "tool_use"}:
+                    yield tool_use_start(block["id"], block["name"], block["input"])
+                case {"type": "tool_result", "is_error": True, "content": str(text)} if text.startswith(NOT_RESULTS):
+                    pass
+                case {"type": "tool_result"}:
+                    yield tool_result(block["tool_use_id"], block.get("content"), block.get("is_error"))
+
+
+def last_message_time(file: BinaryIO) -> float:
+    size, reach = file.seek(0, os.SEEK_END), TAIL_BYTES
+    while True:
+        start = file.seek(max(0, size - reach))
+        for row in rows(reversed(file.readlines()[bool(start) :]), b'"parentUuid"'):
+            if any(events_of(row)):
+                return datetime.fromisoformat(row["timestamp"]).timestamp()
+        if start == 0:
+            return 0.0
+        reach *= 8
 
 
 def config_dir() -> Path:

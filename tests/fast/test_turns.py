@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+import service
 from service import Question, Refusal, Settings, Turns
 from tests.support.grammar import Story
 from tests.support.messages import INIT, deltas, result, streamed
@@ -49,8 +50,8 @@ def turns(pool, tmp_path):
     return Turns(Settings(workspace=tmp_path, max_concurrency=1), pool)
 
 
-def question(**fields):
-    return Question.parse(json.dumps({"message": "Hi"} | fields).encode())
+def question(key=None, **fields):
+    return Question.parse(json.dumps({"message": "Hi"} | fields).encode(), key)
 
 
 async def story(log):
@@ -59,7 +60,7 @@ async def story(log):
 
 
 async def test_early_late_and_stalled_readers_get_the_same_events(turns, pool):
-    log = (await turns.begin(question())).log
+    log = await turns.begin(question())
     early, stalled = asyncio.create_task(story(log)), log.read()
     pool.play(INIT)
     await anext(stalled)
@@ -70,10 +71,11 @@ async def test_early_late_and_stalled_readers_get_the_same_events(turns, pool):
 
 @pytest.mark.parametrize("begun", [False, True])
 async def test_the_first_reason_to_stop_stands_and_the_slot_is_freed(turns, pool, begun):
-    turn = await turns.begin(question())
+    await turns.begin(question())
+    (turn,) = turns.running
     if begun:
         pool.play(INIT)
-        await turn.log.until(lambda: turn.log.frames)
+        await turn.log.until(lambda: turn.log.start)
     turn.stop("timeout")
     turn.stop("client_left")
     assert (await story(turn.log)).outcome == "timeout"
@@ -81,7 +83,8 @@ async def test_the_first_reason_to_stop_stands_and_the_slot_is_freed(turns, pool
 
 
 async def test_a_finished_turn_cannot_be_stopped(turns, pool):
-    turn = await turns.begin(question())
+    await turns.begin(question())
+    (turn,) = turns.running
     pool.play(INIT, result())
     await turn.log.until(lambda: turn.finishing)
     turn.stop("timeout")
@@ -91,7 +94,7 @@ async def test_a_finished_turn_cannot_be_stopped(turns, pool):
 @pytest.mark.parametrize(("error", "code"), [(Failure("max_steps"), "max_steps"), (KeyError("bug"), "engine_failed")])
 async def test_whatever_the_pool_raises_becomes_the_one_ending(turns, pool, error, code):
     pool.play(INIT, error)
-    assert (await story((await turns.begin(question())).log)).outcome == code
+    assert (await story(await turns.begin(question()))).outcome == code
 
 
 async def test_a_conversation_runs_one_turn_at_a_time(turns, pool):
@@ -99,5 +102,39 @@ async def test_a_conversation_runs_one_turn_at_a_time(turns, pool):
     first, second = await asyncio.gather(turns.begin(asked), turns.begin(asked), return_exceptions=True)
     assert isinstance(second, Refusal) and second.code == "session_busy"
     await turns.shut_down(0)
-    assert (await story(first.log)).outcome == "shutting_down"
-    assert (await story((await turns.begin(question())).log)).outcome == "shutting_down" and len(pool.jobs) <= 1
+    assert (await story(first)).outcome == "shutting_down"
+    assert (await story(await turns.begin(question()))).outcome == "shutting_down" and len(pool.jobs) <= 1
+
+
+async def finished(turns, pool, key, words="x"):
+    pool.play(INIT, *deltas(words), result())
+    log = await turns.begin(question(key))
+    await log.ended()
+    return log
+
+
+async def test_a_flood_ends_its_turn(turns, pool, monkeypatch):
+    monkeypatch.setattr(service, "MAX_TURN_BYTES", 10_000)
+    pool.play(INIT, *deltas(*"x" * 1000))
+    assert (await story(await turns.begin(question()))).outcome == "too_large"
+
+
+async def test_kept_turns_leave_oldest_first_and_free_their_keys(turns, pool, monkeypatch):
+    monkeypatch.setattr(service, "KEEP_BYTES", 250_000)
+    logs = [await finished(turns, pool, key, "x" * 100_000) for key in "abc"]
+    assert list(turns.kept.by_key) == ["b", "c"] and await turns.begin(question("b", stream=False)) is logs[1]
+    huge = await finished(turns, pool, "d", "x" * 300_000)
+    assert turns.kept.by_key == {"d": huge} and turns.kept.latest == {"s": huge}
+
+
+async def test_a_kept_turn_expires(turns, pool, monkeypatch):
+    monkeypatch.setattr(service, "KEEP_SECONDS", 0)
+    await finished(turns, pool, "a")
+    await asyncio.sleep(0.001)  # a later timer
+    assert not turns.kept.by_key and not turns.kept.latest
+
+
+async def test_a_turn_that_never_began_frees_its_key(turns, pool):
+    pool.play(Failure("engine_failed"))
+    assert (await story(await turns.begin(question("a")))).outcome == "engine_failed"
+    assert (await story(await finished(turns, pool, "a"))).outcome == "complete"

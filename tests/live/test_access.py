@@ -9,7 +9,8 @@ FRONT_END = "http://localhost:3000"
 
 
 def test_the_rules_cover_every_route_but_the_health_check(server):
-    for method, path in [("POST", "/chat"), ("GET", "/"), ("GET", "/files"), ("DELETE", "/files/sales.csv")]:
+    routes = "POST /chat, GET /, GET /files, DELETE /files/sales.csv, GET /sessions, DELETE /sessions/x"
+    for method, path in map(str.split, f"{routes}, GET /sessions/x/events, POST /sessions/x/stop".split(",")):
         answer = server.call(method, path, headers={"Host": "other.example"})
         assert answer.refusal() == (403, "forbidden") and "ANALYST_TOKEN" in answer.json()["message"]
     assert server.call("GET", "/healthz", headers={"Host": "other.example"}).status == 200

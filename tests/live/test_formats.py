@@ -1,26 +1,23 @@
-"""What earlier releases stored still opens. Each fixture is the engine's own file, with /lab for the lab's folder."""
+"""What earlier releases stored still opens."""
 
-import json
-
-import claude_agent_sdk as sdk
-
-from tests.support.offline import PROJECT
 from tests.support.offline_model import CALL_COST, bash, script
+from tests.support.transcripts import plant
 
 NOTE = "out/march-k3Qz/note.md"
 
 
-def restore(lab, name):
-    text = (PROJECT / "tests/fixtures" / name).read_text().replace("/lab/", f"{lab.root}/")
-    session_id = json.loads(text.partition("\n")[0])["sessionId"]
-    folder = lab.home / ".claude/projects" / sdk.project_key_for_directory(lab.workspace)
-    folder.mkdir(parents=True)
-    (folder / f"{session_id}.jsonl").write_text(text)
-    return session_id
+def test_a_format_1_conversation_is_listed_and_read_back(lab, start):
+    session_id, server = plant(lab.root).stem, start(ANALYST_WARM_ENGINES=0)
+    title, updated = "Which store did best in March?", "2026-12-26T08:51:22.173Z"
+    assert server.sessions() == [{"session_id": session_id, "title": title, "updated": updated, "running": False}]
+    history = server.history(session_id)
+    turn = ["user_message", "text_delta", "tool_use_start", "tool_result", "text_delta"]
+    assert [event["type"] for event in history.events] == turn * 2 and history.questions[0] == title
+    assert history.results[0].startswith("67259.95 Millpond") and history.prose.endswith(f"Saved as {NOTE}.")
 
 
 def test_a_format_1_conversation_is_continued_and_its_result_edited(lab, start):
-    session_id = restore(lab, "format1.jsonl")
+    session_id = plant(lab.root).stem
     (lab.workspace / NOTE).parent.mkdir(parents=True)
     (lab.workspace / NOTE).write_text("Millpond\n")
     story = start().chat(script(bash(f"echo won >> {NOTE}"), {"recall": True}, text="Again."), session_id=session_id)

@@ -60,8 +60,7 @@ def test_a_client_that_stops_reading_is_dropped(start, patience):
     exchange = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1500, **bash("sleep 99")}))
     exchange.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     eventually(lambda: server.outcomes() == ["client_left"], 40)
-    ports = [each.raddr.port for each in psutil.Process(server.process.pid).net_connections() if each.raddr]
-    assert exchange.socket.getsockname()[1] not in ports and "ERROR" not in server.log()
+    assert exchange.socket.getsockname()[1] not in server.client_ports() and "ERROR" not in server.log()
     exchange.hang_up()
 
 

@@ -94,6 +94,7 @@ def test_another_workspaces_conversation_is_unknown_even_in_the_same_store(lab, 
     ours, theirs = (start(ANALYST_WORKSPACE=folder, CLAUDE_CONFIG_DIR="store") for folder in folders)
     session_id, _ = say(theirs, "a")
     assert ours.ask("hi", session_id=session_id).finish().refusal() == (404, "not_found")
+    assert ours.call("DELETE", f"/sessions/{session_id}").status == 404 and ours.sessions() == []
     assert len(list(lab.root.glob(f"store/projects/*/{session_id}.jsonl"))) == 1
 
 
@@ -101,7 +102,7 @@ def test_a_workspace_with_an_unusual_name_remembers(lab, start):
     (workspace := lab.workspace / "cafe\u0301 \U0001f4ca").mkdir()
     server = start(ANALYST_WORKSPACE=workspace, ANALYST_WARM_ENGINES=0)
     session_id, _ = say(server, "a")
-    assert say(server, "b", session_id)[1] == ["a", "b"]
+    assert say(server, "b", session_id)[1] == ["a", "b"] and len(server.sessions()) == 1
 
 
 def test_a_follow_up_has_half_the_budget_whatever_was_spent(start):

@@ -5,14 +5,15 @@ import json
 import socket
 from contextlib import suppress
 
-from tests.support.grammar import Story
+from tests.support.grammar import History, Story
 
 
 class Exchange:
     """One request. The answer is read only when asked for."""
 
     def __init__(self, port, method, path, body=None, headers=None):
-        self.seen = []
+        self.seen, self.ids = [], []
+        self._numbered = path.endswith("/events")
         self._response = None
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
         self._connection.connect()
@@ -43,6 +44,10 @@ class Exchange:
         assert self.response.status == 200, (self.response.status, self.response.read())
         assert self.response.headers.get_content_type() == "text/event-stream"
         while line := self.response.readline():
+            if self._numbered and not line.startswith(b":"):
+                assert line.startswith(b"id: "), line
+                self.ids.append(line[4:-1].decode())
+                line = self.response.readline()
             assert self.response.readline() == b"\n" and line.isascii() and b"\r" not in line, line
             if not line.startswith(b":"):
                 assert line.startswith(b"data: "), line
@@ -76,8 +81,22 @@ class Client:
     def call(self, method, path, body=None, headers=None):
         return self.send(method, path, body, headers).finish()
 
-    def ask(self, message, **fields):
-        return self.send("POST", "/chat", {"message": message, **fields})
+    def ask(self, message, key=None, **fields):
+        return self.send("POST", "/chat", {"message": message, **fields}, key and {"Idempotency-Key": key})
+
+    def rejoin(self, session_id, after=None):
+        return self.send("GET", f"/sessions/{session_id}/events", headers=after and {"Last-Event-ID": after})
+
+    def stop_turn(self, session_id):
+        return self.call("POST", f"/sessions/{session_id}/stop")
+
+    def sessions(self, query=""):
+        return self.call("GET", f"/sessions{query}").json()["sessions"]
+
+    def history(self, session_id):
+        answer = self.call("GET", f"/sessions/{session_id}")
+        assert answer.status == 200, answer.body
+        return History(answer.json())
 
     def chat(self, message, **fields):
         return self.ask(message, **fields).story()

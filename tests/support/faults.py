@@ -80,3 +80,11 @@ def timing_out_in_a_command(tell):
             poll(turn)
 
     return watch
+
+
+def cancelled_after_the_prompt(ask):
+    def stop_soon(engine, job, translation):
+        asyncio.get_running_loop().call_later(0.001, job.emit.__self__.stop, "timeout")
+        return ask(engine, job, translation)
+
+    return stop_soon

@@ -2,9 +2,19 @@
 
 USAGE = {"input_tokens", "output_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"}
 MIDDLE = {"text_delta", "thinking_delta", "tool_use_start", "tool_result", "retry", "artifact_update"}
+STORED = {"user_message", "text_delta", "tool_use_start", "tool_result"}
 
 
-class Story:
+class Events:
+    def of(self, kind):
+        return [event for event in self.events if event["type"] == kind]
+
+    @property
+    def results(self):
+        return [event["content"] for event in self.of("tool_result")]
+
+
+class Story(Events):
     """A whole turn. Making one asserts the grammar."""
 
     def __init__(self, events):
@@ -41,9 +51,15 @@ class Story:
                 case "tool_result":
                     running.remove(event["tool_id"])
 
-    def of(self, kind):
-        return [event for event in self.events if event["type"] == kind]
 
-    @property
-    def results(self):
-        return [event["content"] for event in self.of("tool_result")]
+class History(Events):
+    """A conversation as it is read back. Making one asserts its grammar."""
+
+    def __init__(self, answer):
+        self.events, self.running = answer["events"], answer["running"]
+        self.approval, self.files = answer["approval"], answer["files"]
+        self.questions = [event["text"] for event in self.of("user_message")]
+        self.prose = "".join(event["text"] for event in self.of("text_delta"))
+        assert self.events[0]["type"] == "user_message" and {event["type"] for event in self.events} <= STORED
+        calls = [event["tool_id"] for event in self.of("tool_use_start")]
+        assert len(calls) == len(set(calls)) and {event["tool_id"] for event in self.of("tool_result")} <= set(calls)

@@ -50,6 +50,9 @@ class Server(Client):
     def engines(self):
         return {child.pid for child in psutil.Process(self.process.pid).children()}
 
+    def client_ports(self):
+        return [each.raddr.port for each in psutil.Process(self.process.pid).net_connections() if each.raddr]
+
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
         self.process.wait(30)

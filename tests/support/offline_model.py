@@ -43,6 +43,11 @@ def bash(command):
     return tool("Bash", command=command)
 
 
+def gate(name):
+    """A command that waits until the test makes that file. A dotted name is not announced."""
+    return bash(f"until [ -e {name} ]; do sleep 0.02; done")
+
+
 def read_conversation(messages):
     """Every prompt, and the tool results since the last one: a list for each step."""
     prompts, results = [], []

@@ -1,0 +1,41 @@
+"""The list of conversations, on copies of a real transcript."""
+
+import os
+import random
+
+import pytest
+
+from tests.support.transcripts import plant
+from translator import Store, Summary
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "home/.claude"))
+    (tmp_path / "workspace").mkdir()
+    return Store(tmp_path / "workspace")
+
+
+def test_the_order_is_that_of_the_last_messages_whatever_touched_the_files(store, tmp_path):
+    chance, ids = random.Random(1), []
+    for minute in range(40):
+        path = plant(tmp_path, at=(at := 1_700_000_000 + 60 * minute))
+        os.utime(path, (at, at + chance.choice([0, 0, 500, 10**6])))
+        ids.insert(0, path.stem)
+    for count in (1, 7, 40, 50):
+        assert [each.session_id for each in store.newest(count, [])] == ids[:count]
+
+
+def test_a_stored_conversation_replaces_its_stand_in(store, tmp_path):
+    stored = plant(tmp_path, at=1000).stem
+    listed = store.newest(5, [Summary.of(stored, "Stand-in", 999), Summary.of("new", "Just begun", 2000)])
+    assert [each.title for each in listed] == ["Just begun", "Which store did best in March?"]
+
+
+def test_a_transcript_cut_anywhere_gives_the_start_of_its_history(store, tmp_path):
+    path = plant(tmp_path)
+    whole, events = path.read_bytes(), store.history(path.stem)
+    for length in random.Random(1).sample(range(len(whole)), 60):
+        path.write_bytes(whole[:length])
+        cut = store.history(path.stem)
+        assert cut == events[: len(cut)] and bool(cut) == bool(store.read(path.stem)) == bool(store.newest(1, []))
