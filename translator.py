@@ -6,12 +6,15 @@ which makes the events. Then the details: the `Store` of conversations, and how 
 
 import asyncio
 import bisect
+import fcntl
+import hashlib
 import io
 import json
 import logging
 import os
 import re
 import secrets
+import shlex
 import shutil
 import signal
 import stat
@@ -20,7 +23,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -31,8 +34,8 @@ from typing import Any, BinaryIO, Literal, NamedTuple, NotRequired, TypedDict
 import claude_agent_sdk as sdk
 
 __all__ = [
-    "ArtifactUpdate", "Code", "Complete", "Delta", "Ending", "Error", "Progress", "Retry", "SessionStart",
-    "ToolResult", "ToolUseStart", "Translation", "UserMessage", "clip",
+    "ArtifactRemoved", "ArtifactUpdate", "Code", "Complete", "Delta", "Ending", "Error", "Progress", "Retry",
+    "SessionStart", "ToolResult", "ToolUseStart", "Translation", "UserMessage", "clip",
 ]  # fmt: skip
 
 log = logging.getLogger("analyst_stream")
@@ -87,6 +90,7 @@ class ToolResult(TypedDict):
     tool_id: str
     content: str
     is_error: bool
+    tail: NotRequired[str]  # the end of what was clipped
 
 
 class Retry(TypedDict):
@@ -106,6 +110,13 @@ class ArtifactUpdate(TypedDict):
     path: str
     kind: Literal["image", "markdown", "file"]
     size: int
+
+
+class ArtifactRemoved(TypedDict):
+    """A workspace file that was there is gone."""
+
+    type: Literal["artifact_removed"]
+    path: str
 
 
 class Complete(TypedDict):
@@ -138,7 +149,7 @@ class UserMessage(TypedDict):
     text: str
 
 
-Progress = SessionStart | Delta | ToolUseStart | ToolResult | Retry | ArtifactUpdate
+Progress = SessionStart | Delta | ToolUseStart | ToolResult | Retry | ArtifactUpdate | ArtifactRemoved
 Ending = Complete | Error
 Emit = Callable[[Progress], None]
 
@@ -157,11 +168,12 @@ class Job:
     prompt: str
     session_id: str | None
     emit: Emit
+    before_change: Callable[[str], Awaitable[None]]  # given the session id before each call that could change a file
 
 
 # --- The pool ---
 
-SURPLUS_IDLE_SECONDS = 30
+LULL_SECONDS = 0.1  # after a turn takes an engine, a start would slow its first text
 TEND_SECONDS = 0.25
 LONGEST_BACKOFF_SECONDS = 30
 
@@ -169,19 +181,19 @@ LONGEST_BACKOFF_SECONDS = 30
 class Pool:
     """Runs turns on engines that are already warm.
 
-    After a turn an engine stays in its conversation, ready for a follow-up. A new conversation takes a blank
-    engine, or clears the one that has been idle longest. Anything else starts an engine.
+    An engine stays with its conversation until it has been idle for `idle_seconds`. Below the cap of `most`, `warm`
+    blank engines are kept ready, and a turn that finds none to suit it starts one. At the cap the longest idle gives
+    way: cleared for a new conversation, or closed for a resumed one.
     """
 
-    def __init__(self, config: "EngineConfig", warm: int, most: int) -> None:
+    def __init__(self, config: "EngineConfig", warm: int, most: int, idle_seconds: float) -> None:
         self.config, self.store = config, Store(config.workspace)
         self.idle: list[Engine] = []  # longest idle first
         self.problem: str | None = None
-        self._warm, self._most = warm, most
-        self._scratch = Path(tempfile.gettempdir(), f"analyst-{secrets.token_hex(4)}")  # holds a folder for each engine
+        self._warm, self._most, self._idle_seconds = warm, most, idle_seconds
         self._all: set[Engine] = set()  # until their processes are gone
         self._closing: set[asyncio.Task[None]] = set()
-        self._turn_ended = asyncio.Event()
+        self._turn_ended, self._last_taken = asyncio.Event(), 0.0
         self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))  # or a whole burst waits for its last start
 
     async def run(self, job: Job, translation: "Translation") -> None:
@@ -206,19 +218,25 @@ class Pool:
                 self._turn_ended.set()
 
     async def _take(self, job: Job) -> "Engine":
-        self._retire_unfit()
-        if job.session_id is None:  # a blank one, or else the longest idle
-            engine = min(self.idle, key=lambda each: not each.blank, default=None)
-        elif (engine := self._holder(job.session_id)) is None:
+        self._last_taken = time.monotonic()
+        while engine := self._suitable(job):
+            if engine.fit():
+                self.idle.remove(engine)
+                return engine
+            self._retire(engine)
+        if job.session_id:
             await self.release(job.session_id)
-        if engine:
-            self.idle.remove(engine)
-            return engine
         while len(self._all) >= self._most:
             if self.idle and not self._closing:
                 self._retire(self.idle[0])
             await asyncio.sleep(POLL_SECONDS)
         return self._add(job.session_id)
+
+    def _suitable(self, job: Job) -> "Engine | None":
+        if job.session_id:
+            return self._holder(job.session_id)
+        longest_idle = self.idle[0] if self.idle and len(self._all) >= self._most else None
+        return next((engine for engine in self.idle if engine.blank), longest_idle)
 
     async def _prepare(self, engine: "Engine", *, clear: bool) -> None:
         if not engine.started:
@@ -253,7 +271,7 @@ class Pool:
         return next((each for each in self.idle if each.session_id == session_id and each.up_to_date()), None)
 
     def _add(self, resume: str | None = None) -> "Engine":
-        engine = Engine(self.config, self.store, self._scratch / secrets.token_hex(4), resume)
+        engine = Engine(self.config, self.store, resume)
         self._all.add(engine)
         return engine
 
@@ -269,10 +287,6 @@ class Pool:
         closing.add_done_callback(lambda _: self._all.remove(engine))
         return closing
 
-    def _retire_unfit(self) -> None:
-        for engine in [engine for engine in self.idle if not engine.fit()]:
-            self._retire(engine)
-
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         tending = asyncio.create_task(self._tend())
@@ -282,17 +296,17 @@ class Pool:
             tending.cancel()
             await asyncio.wait([tending])
             await asyncio.gather(*self._closing, *map(self._retire, self.idle.copy()))
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            Scratch(self.config.workspace).remove_root()
 
     async def _tend(self) -> None:
-        backoff, lull = 1, True
+        backoff = 1
         while True:
             self._turn_ended.clear()
-            self._retire_unfit()
-            if len(self.idle) > self._warm and time.monotonic() - self.idle[0].idle_since > SURPLUS_IDLE_SECONDS:
-                self._retire(self.idle[0])
+            for each in self.idle.copy():
+                if not each.fit() or (not each.blank and time.monotonic() - each.idle_since > self._idle_seconds):
+                    self._retire(each)
             try:
-                while engine := self._next_to_blank(lull):
+                while engine := self._next_to_blank():
                     await self._make_blank(engine)
                     backoff = 1
             except Exception as error:
@@ -302,16 +316,14 @@ class Pool:
             with suppress(TimeoutError):
                 async with asyncio.timeout(TEND_SECONDS):
                     await self._turn_ended.wait()
-            lull = not self._turn_ended.is_set()
 
-    def _next_to_blank(self, lull: bool) -> "Engine | None":
-        if len(self.idle) > 1 and not any(engine.blank for engine in self.idle):
-            return self.idle.pop(0)
-        wanted = len(self.idle) < self._warm or self.problem is not None
-        possible = len(self._all) < self._most and self.config.workspace.is_dir()
-        # Turns that keep ending refill the pool more cheaply, and a start that a client waits for needs the CPU.
-        free = lull and not self._turn_ended.is_set() and all(engine.started for engine in self._all)
-        return self._add() if wanted and possible and free else None
+    def _next_to_blank(self) -> "Engine | None":
+        blanks = sum(engine.blank for engine in self.idle)
+        if len(self._all) >= self._most:  # a clear is cheap, but the latest conversation keeps its engine
+            return self.idle.pop(0) if not blanks and len(self.idle) > 1 else None
+        wanted = blanks < self._warm or self.problem is not None
+        lull = time.monotonic() - self._last_taken > LULL_SECONDS and all(engine.started for engine in self._all)
+        return self._add() if wanted and lull and self.config.workspace.is_dir() else None
 
     async def _make_blank(self, engine: "Engine") -> None:
         try:
@@ -329,6 +341,7 @@ RESULT_SECONDS = 1  # after an interrupt is answered; a prompt that never arrive
 INTERRUPTS = 20  # in that time
 EXIT_SECONDS = 3  # an engine that has not left by now is killed
 CLEAR_SECONDS = 10  # it takes milliseconds, unless the engine is stuck
+READ_ONLY = ("Read", "Glob", "Grep")
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
 
@@ -339,16 +352,17 @@ class EngineError(Exception):
 class Engine:
     """One agent process. It has one owner at a time: a turn, or the pool."""
 
-    def __init__(self, config: "EngineConfig", store: "Store", scratch: Path, resume: str | None) -> None:
+    def __init__(self, config: "EngineConfig", store: "Store", resume: str | None) -> None:
         self.session_id = resume or str(uuid.uuid4())
         self.blank = resume is None  # nothing has been said in its conversation
         self.started = False
         self.idle_since = time.monotonic()
-        self._config, self._store, self._scratch = config, store, scratch
+        self._config, self._store, self._scratch = config, store, Scratch(config.workspace)
         self._workspace = folder_identity(config.workspace)
-        options = engine_options(config, scratch)
+        options = engine_options(config, self._scratch, self._before_tool)
         options.resume, options.session_id = resume, None if resume else self.session_id
         self._client = sdk.ClaudeSDKClient(options)
+        self._first_id = self.session_id
         self._pid = 0
         self._turns = 0
         self._unfinished: tuple[Job, Translation] | None = None  # the turn that it may still be working on
@@ -359,7 +373,8 @@ class Engine:
     async def ask(self, job: Job, translation: "Translation") -> None:
         async def as_text() -> AsyncIterator[dict[str, Any]]:
             # Without client_composed, "/clear" runs as a command and "@path" sends that file to the model.
-            yield {"type": "user", "message": {"role": "user", "content": job.prompt}, "client_composed": True}
+            blocks = [{"type": "text", "text": text} for text in (job.prompt, note_for(self.session_id))]
+            yield {"type": "user", "message": {"role": "user", "content": blocks}, "client_composed": True}
 
         self._unfinished, self.blank, translation.earlier_cost = (job, translation), False, self._total_cost
         await self._client.query(as_text())
@@ -377,9 +392,13 @@ class Engine:
             self._spent += translation.cost
             self._stored_size = self._store.size(self.session_id)
 
+    async def _before_tool(self, call: Any, *_: object) -> sdk.HookJSONOutput:
+        if self._unfinished and call["tool_name"] not in READ_ONLY:
+            await self._unfinished[0].before_change(self.session_id)
+        return {}
+
     async def start(self) -> None:
-        for folder in (self._scratch.parent, self._scratch):
-            folder.mkdir(0o700, exist_ok=True)
+        self._scratch.create()
         if not self.blank and (stored := await asyncio.to_thread(self._store.read, self.session_id)):
             self._total_cost = stored.cost
         await self._client.connect()
@@ -387,6 +406,7 @@ class Engine:
         self._pid = info["pid"]
         if self._config.sandbox and not info["sandbox_enabled"]:
             raise EngineError("It started without its sandbox.")
+        self._scratch.note_sockets()
         self.started = True
 
     async def clear(self) -> None:
@@ -399,6 +419,7 @@ class Engine:
             raise EngineError("It did not leave its conversation.")
         if unwanted:
             self._store.delete(self.session_id)
+        self._scratch.tidy_after(self.session_id)
         self.session_id, self.blank, self._stored_size = result.session_id, True, None
         self._total_cost = self._spent = 0.0
 
@@ -407,12 +428,12 @@ class Engine:
         return self._turns >= TURNS_PER_ENGINE or self._spent > self._config.max_budget_usd / 2
 
     def fit(self) -> bool:
-        """Whether it is alive, and its working folder is still the one at the workspace's path."""
+        """Whether it is alive, has its temp folders, and works in the folder that is now at the workspace's path."""
         try:
             os.kill(self._pid, 0)
         except OSError:
             return False
-        return self._workspace == folder_identity(self._config.workspace)
+        return self._scratch.whole() and self._workspace == folder_identity(self._config.workspace)
 
     def up_to_date(self) -> bool:
         """An engine does not see the turns that another replica adds to its conversation."""
@@ -461,12 +482,19 @@ class Engine:
         if self._config.sandbox:  # its relay outlives a killed engine, listening in that engine's own folder
             for process in Path("/proc").glob("[0-9]*"):
                 with suppress(OSError):
-                    if b"\0UNIX-LISTEN:%s/" % bytes(self._scratch) in (process / "cmdline").read_bytes():
+                    if b"\0UNIX-LISTEN:%s/" % bytes(self._scratch.own) in (process / "cmdline").read_bytes():
                         os.kill(int(process.name), signal.SIGKILL)
         if unwanted:
             with suppress(OSError):
                 self._store.delete(self.session_id)
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.tidy_after(self._first_id, self.session_id)
+        self._scratch.remove()
+
+
+def note_for(session_id: str) -> str:
+    """It follows the question, so that all before the first question is the same bytes in every conversation."""
+    note = f"Your folder is out/{session_id}/. Save new files there, after `mkdir -p`, unless asked for another place."
+    return f"<system-reminder>{note}</system-reminder>"
 
 
 def folder_identity(path: Path) -> tuple[int, int] | None:
@@ -480,6 +508,7 @@ def folder_identity(path: Path) -> tuple[int, int] | None:
 # --- Translation ---
 
 CLIP_CHARS = 2000
+TAIL_CHARS = 500
 RETRY_PATIENCE_MS = 55_000  # all of a turn's waits between model calls
 USAGE_COUNTS = ("input_tokens", "output_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
@@ -667,7 +696,10 @@ def tool_use_start(tool_id: str, name: str, arguments: dict[str, Any]) -> ToolUs
 def tool_result(tool_id: str, content: str | list[dict[str, Any]] | None, failed: bool | None) -> ToolResult:
     if isinstance(content, list):
         content = "\n".join(part.get("text", f"[{part.get('type')}]") for part in content)
-    return ToolResult(type="tool_result", tool_id=tool_id, content=clip(content or ""), is_error=bool(failed))
+    event = ToolResult(type="tool_result", tool_id=tool_id, content=clip(content or ""), is_error=bool(failed))
+    if content and len(content) > CLIP_CHARS:
+        event["tail"] = content[-TAIL_CHARS:]
+    return event
 
 
 def clip(value: Any) -> Any:
@@ -855,7 +887,9 @@ TOOL_RULES = {
     "WebSearch": "WebSearch",
 }
 # Sandboxed commands see these variables of ours and no others, since a secret can have any name.
-PLAIN_VARIABLES = "PATH HOME USER LOGNAME SHELL PWD TERM TMPDIR TZ LANG LC_* LD_LIBRARY_PATH PYTHON* MPL* *_NUM_THREADS"
+PLAIN_VARIABLES = (
+    "PATH HOME USER LOGNAME SHELL PWD TERM TMPDIR TZ LANG LC_* LD_LIBRARY_PATH PYTHON* MPL* MATPLOTLIBRC *_NUM_THREADS"
+)
 CREDENTIAL_FILE_VARIABLES = ("GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE", "CLAUDE_CODE_CLIENT_KEY")
 # In the home folder. The engine itself hides .ssh, .aws, .azure, .gnupg and .config/gcloud.
 CREDENTIAL_FILES = ".claude .claude.json .netrc .git-credentials .pgpass .npmrc .pypirc .docker .kube .config/gh"
@@ -863,10 +897,13 @@ CREDENTIAL_FILES = ".claude .claude.json .netrc .git-credentials .pgpass .npmrc 
 ENGINE_DEFAULTS = {
     "CLAUDE_CODE_MAX_RETRIES": "6",  # about 35 s of waiting; its own ten take three minutes
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # no telemetry, and no remote flags that change its behaviour
+    "BASH_MAX_OUTPUT_LENGTH": "150000",  # its most; a failing command's last lines are lost past this
+    "PYTHONUNBUFFERED": "1",  # or a script that times out loses its prints
     "MIMALLOC_PURGE_DELAY": "-1",  # an idle engine that gives its memory back takes a tenth longer to answer
 }
 ENGINE_VARIABLES = {
     "ANALYST_TOKEN": "",  # the engine inherits our environment, and Bash inherits the engine's
+    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",  # or after a cd, Write is confined to that folder
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",  # or one conversation's notes reach the next
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # or a turn can end twice
     "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",  # or a refused answer is streamed twice
@@ -895,17 +932,20 @@ class EngineConfig:
     sandbox: sdk.SandboxSettings | None
 
 
-def engine_options(config: EngineConfig, scratch: Path) -> sdk.ClaudeAgentOptions:
+def engine_options(config: EngineConfig, scratch: "Scratch", before_tool: sdk.HookCallback) -> sdk.ClaudeAgentOptions:
     env = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()} | ENGINE_VARIABLES
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # our Python has pandas
-    env["TMPDIR"] = env["CLAUDE_CODE_TMPDIR"] = str(scratch)  # it leaves files behind for every conversation
-    # In the sandbox's temp folder, or every chart comes with complaints about a read-only cache.
-    env["XDG_CACHE_HOME"] = env["MPLCONFIGDIR"] = str(scratch / f"claude-{os.getuid()}" / "cache")
+    env |= scratch.variables()
+    # Our MPLCONFIGDIR, which matplotlib can write, would hide the operator's chart style.
+    style = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR") or Path.home() / ".config/matplotlib"
+    env["MATPLOTLIBRC"] = os.path.abspath(style)
     if "CLAUDE_CONFIG_DIR" in os.environ:
         env["CLAUDE_CONFIG_DIR"] = str(config_dir())  # a relative one would land in the workspace
     config_pattern = re.sub(r"[][()?\\]", "*", str(config_dir()))  # these have meanings in a rule
     return sdk.ClaudeAgentOptions(
         cwd=config.workspace,
+        # Naming it again pushes the engine's first session id off the end of its note on the sandbox. See Scratch.
+        add_dirs=[config.workspace],
         model=config.model,
         # A snapshot would double each transcript, and hold old conversations to an old prompt.
         system_prompt={"type": "custom", "prompt": config.system_prompt, "snapshot": False},
@@ -917,21 +957,91 @@ def engine_options(config: EngineConfig, scratch: Path) -> sdk.ClaudeAgentOption
         extra_args={"safe-mode": None},  # nor does it look for skills, plugins or styles
         # The engine lets its file tools read every stored conversation of the workspace.
         settings=json.dumps(ENGINE_SETTINGS | {"permissions": {"deny": [f"Read(/{config_pattern}/**)"]}}),
-        sandbox=config.sandbox and with_private_scratch(config.sandbox, scratch),
+        sandbox=config.sandbox and scratch.hidden_in(config.sandbox),
+        hooks={"PreToolUse": [sdk.HookMatcher(hooks=[before_tool], timeout=3600, on_failure="block")]},
         max_turns=config.max_steps,
         max_budget_usd=config.max_budget_usd,
         include_partial_messages=True,
-        max_buffer_size=32 << 20,  # one picture overflows the default
+        max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
         env=env,
         stderr=lambda line: log.warning("engine_stderr", extra={"fields": {"detail": clip(line)}}),
     )
 
 
-def with_private_scratch(sandbox: sdk.SandboxSettings, scratch: Path) -> sdk.SandboxSettings:
-    """The other engines' temp folders hold the output of their running commands."""
-    files = sandbox["filesystem"].copy()
-    files["denyRead"], files["allowRead"] = [*files["denyRead"], str(scratch.parent)], [str(scratch)]
-    return {**sandbox, "filesystem": files}
+class Scratch:
+    """An engine's temp folders.
+
+    Their root has one path for every engine of a workspace, across restarts. The engine names it in an 8 KB note on
+    the sandbox, and adds that note to a conversation again, for good, whenever it differs.
+    """
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace, name = workspace, secrets.token_hex(4)
+        digest = hashlib.sha256(b"%d %s" % (os.getuid(), bytes(workspace))).hexdigest()
+        self._root = Path(tempfile.gettempdir(), f"analyst-{digest[:8]}")
+        self._writable = self._root / f"claude-{os.getuid()}"  # the only part that a sandboxed command can write
+        self.own, self._for_commands = self._root / "own" / name, self._writable / f"tmp-{name}"
+        self._needed = [self._for_commands, self.own / "env"]
+        self._lock: int | None = None
+
+    def variables(self) -> dict[str, str]:
+        paths = {
+            "TMPDIR": self.own,
+            "CLAUDE_CODE_TMPDIR": self._root,
+            "CLAUDE_ENV_FILE": self.own / "env",
+            "XDG_CACHE_HOME": self._writable / "cache",  # or every chart comes with complaints about a read-only cache
+            "MPLCONFIGDIR": self._for_commands / "matplotlib",
+        }
+        return {name: str(path) for name, path in paths.items()}
+
+    def hidden_in(self, sandbox: sdk.SandboxSettings) -> sdk.SandboxSettings:
+        """Hides the engines' sockets, and the folder that holds the output of their running commands."""
+        real = os.path.realpath(self._workspace)
+        in_utf16 = re.sub("[^a-zA-Z0-9]", lambda odd: "--" if odd[0] > "\uffff" else "-", real)  # the engine's spelling
+        outputs = [self._writable / name for name in sorted({sdk.project_key_for_directory(real), in_utf16})]
+        files = sandbox["filesystem"].copy()
+        files["denyRead"] = [*files["denyRead"], *map(str, [self.own.parent, self._root / "cc-socks", *outputs])]
+        return {**sandbox, "filesystem": files}
+
+    def create(self) -> None:
+        self._root.mkdir(0o700, exist_ok=True)
+        self._lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        if os.fstat(self._lock).st_uid != os.getuid():
+            raise EngineError(f"Another user owns {self._root}. Remove it, or set TMPDIR.")
+        fcntl.flock(self._lock, fcntl.LOCK_SH)  # for `remove_root`; systemd's cleaner honours it too
+        for folder in (self._writable, self._for_commands, self.own.parent, self.own):
+            folder.mkdir(0o700, exist_ok=True)
+        # Or every engine's commands would share one TMPDIR, and overwrite each other's drafts.
+        (self.own / "env").write_text(f"export TMPDIR={shlex.quote(str(self._for_commands))}\n")
+
+    def note_sockets(self) -> None:
+        self._needed += self.own.glob("*.sock")
+
+    def whole(self) -> bool:
+        """An engine outlives a temp cleaner, and then fails every command."""
+        return all(map(os.path.exists, self._needed))
+
+    def tidy_after(self, *session_ids: str) -> None:
+        """Empty folders only, since another replica may be running a command in the same conversation."""
+        for session_id in session_ids:
+            for folder in self._writable.glob(f"-*/{session_id}"):
+                for empty in (folder / "tasks", folder / "started", folder):
+                    with suppress(OSError):
+                        empty.rmdir()
+
+    def remove(self) -> None:
+        for folder in (self.own, self._for_commands, *self._writable.glob("fswatch-probe-*")):
+            shutil.rmtree(folder, ignore_errors=True)
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def remove_root(self) -> None:
+        """Unless another server's engines are using it."""
+        with suppress(OSError):
+            self._lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(self._root, ignore_errors=True)
+        self.remove()
 
 
 class NoSandbox(Exception):
@@ -940,7 +1050,7 @@ class NoSandbox(Exception):
 
 def sandbox_settings() -> sdk.SandboxSettings:
     """No network, no credentials, no stored conversations, and no writes outside the workspace."""
-    hidden = [name for name in os.environ if not any(fnmatch(name, plain) for plain in PLAIN_VARIABLES.split())]
+    hidden = sorted(name for name in os.environ if not any(fnmatch(name, plain) for plain in PLAIN_VARIABLES.split()))
     keys = [os.environ[name] for name in hidden if any(fnmatch(name, each) for each in CREDENTIAL_FILE_VARIABLES)]
     private = [str(config_dir()), "/run/secrets", *keys, *(f"~/{name}" for name in CREDENTIAL_FILES.split())]
     return {
