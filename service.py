@@ -38,7 +38,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import unquote_to_bytes, urlsplit
 from weakref import WeakSet
 
@@ -56,7 +56,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import translator
-from translator import ArtifactRemoved, ArtifactUpdate, Code, Ending, Failure, Progress, log
+from translator import ArtifactRemoved, ArtifactUpdate, Code, Ending, Failure, PlanProposed, Progress, log
 
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
 __version__ = "0.1.0"
@@ -66,6 +66,7 @@ __version__ = "0.1.0"
 MAX_BODY_BYTES = 1 << 20
 KEEP_ALIVE_SECONDS = 3  # httpx gives up after 5
 COALESCE_SECONDS = 0.001  # a burst of tokens goes out in a few writes, not one each
+UNBEGUN_STATUSES = {"stale_approval": 409, "bad_schema": 422, "stopped": 424}  # which no retry should follow
 
 
 async def chat(request: Request) -> ASGIApp:
@@ -99,8 +100,8 @@ async def answer(question: Question, events: TurnLog) -> Response:
     ending = await events.ended()
     if ending["type"] == "complete":
         return json_response(ending)
-    # Proxies and `curl --retry` would run a paid or a stopped turn again on a 5xx.
-    return json_response(ending, 424 if events.start or ending["code"] == "stopped" else 503)
+    # Once it has begun, never a 5xx: proxies and `curl --retry` would run a paid turn again.
+    return json_response(ending, 424 if events.start else UNBEGUN_STATUSES.get(ending["code"], 503))
 
 
 def stream(frames: AsyncIterator[bytes]) -> Response:
@@ -144,10 +145,12 @@ class Turns:
 
     async def begin(self, question: Question) -> TurnLog:
         """The log of a new turn or, for a retry, of the one that its key began."""
-        known = True
+        if (question.max_budget_usd or 0) > (most := self.settings.max_budget_usd):
+            raise Refusal("invalid", f"max_budget_usd may be at most the server's ANALYST_MAX_BUDGET_USD, {most:g}.")
+        stored = None
         if question.session_id and question.key not in self.kept.by_key:
             await self.let_finish(question.session_id)
-            known = await self.pool.knows(question.session_id)
+            stored = await self.pool.look_up(question.session_id)
         # Nothing waits from here on, so two requests cannot both pass.
         if question.key and (earlier := self.kept.by_key.get(question.key)):
             if earlier.fingerprint != question.fingerprint():
@@ -155,10 +158,13 @@ class Turns:
             return earlier
         if question.session_id and self.turn_in(question.session_id):
             raise Refusal("session_busy", SESSION_BUSY)
-        if not known and not self.trouble():
+        if question.session_id and not stored and not self.trouble():
             raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
+        pending = stored.approval if stored else None
+        if stored and question.approve and question.approve != (pending and pending["approval_id"]):
+            raise Refusal("stale_approval", translator.ADVICE["stale_approval"])
         room = len(self.running) < self.settings.max_concurrency * (1 + QUEUE_PER_SLOT)
-        turn = Turn(self, question)
+        turn = Turn(self, question, pending)
         self.running[turn] = asyncio.create_task(self._see_through(turn, self.settings.queue_seconds if room else 0))
         if question.key:
             self.kept.by_key[question.key] = turn.log
@@ -215,11 +221,21 @@ class Turns:
 class Turn:
     """One question, from the queue to its ending, which only `run` writes."""
 
-    def __init__(self, turns: Turns, question: Question) -> None:
+    def __init__(self, turns: Turns, question: Question, pending: translator.Approval | None) -> None:
         self.question, self.log, self.began = question, TurnLog(question), time.time()
         self._turns = turns
         self._translation = translator.Translation()
         self._artifacts = Artifacts(turns.workspace, self._publish)
+        budget = None if question.max_budget_usd == turns.settings.max_budget_usd else question.max_budget_usd
+        self._job = translator.Job(
+            prompt=question.message,
+            session_id=question.session_id,
+            pending=pending,
+            mode=question.mode or ("approve" if pending else "auto"),
+            terms=translator.Terms(question.output_schema, budget),
+            emit=self._publish,
+            before_change=self._artifacts.begin,
+        )
         self._stopped: Failure | None = None
         self._working: asyncio.Task[None] | None = None
         self._arrived = time.monotonic()
@@ -237,15 +253,16 @@ class Turn:
 
     async def _work(self, queue_seconds: float) -> None:
         """The part that `stop` cancels."""
-        turns, question = self._turns, self.question
+        turns, job = self._turns, self._job
         with after(queue_seconds, lambda: self.stop("busy")):
             await turns.slots.acquire()
         try:
-            self._queue_ms = self._elapsed_ms()
+            self._queue_ms, trouble = self._elapsed_ms(), turns.trouble()
+            if job.session_id and job.pending and not (trouble or turns.pool.store.spend(job.session_id, job.pending)):
+                raise Failure("stale_approval")  # another replica took an answer first
             self.log.admit()
-            if trouble := turns.trouble():
+            if trouble:
                 raise trouble
-            job = translator.Job(question.message, question.session_id, self._publish, self._artifacts.begin)
             with after(turns.settings.timeout_seconds, lambda: self.stop("timeout")):
                 await turns.pool.run(job, self._translation)
         finally:
@@ -269,6 +286,10 @@ class Turn:
         queue_ms = elapsed_ms if self._queue_ms is None else self._queue_ms
         worked_ms = max(1, elapsed_ms - queue_ms)
         ending = translation.error(failure, files) if failure else translation.ending(files, worked_ms)
+        if ending["type"] == "complete" and "approval" in ending:
+            self.log.append({"type": "approval_request", **ending["approval"]})
+        elif ending["type"] == "complete" and self._job.mode == "plan":
+            self.log.append(PlanProposed(type="plan_proposed", plan_id=str(uuid.uuid4()), markdown=ending["reply"]))
         self.log.append(ending)
         line = {
             "session_id": self.session_id,
@@ -439,6 +460,7 @@ STATUSES = {
     "bad_method": 405,
     "session_busy": 409,
     "not_running": 409,
+    "stale_approval": 409,
     "changed": 412,
     "too_large": 413,
     "bad_upload": 415,
@@ -449,6 +471,7 @@ STATUSES = {
 }
 STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
 MAX_KEY_CHARS = 255
+MAX_SCHEMA_BYTES = 1 << 16
 EXAMPLE = '{"message": "Which store did best in March?"}'
 INVISIBLE = {"Zs", "Zl", "Zp", "Cc", "Cf"}  # Unicode categories
 SESSION_ID = re.compile(r"\s*[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\s*", re.IGNORECASE | re.ASCII)
@@ -471,10 +494,14 @@ def json_response(body: Mapping[str, object], status: int = 200) -> Response:
 
 @dataclass(frozen=True)
 class Question:
-    message: str
+    message: str | None = None
     session_id: str | None = None
     stream: bool = True
     detach: bool = False
+    mode: translator.Mode | None = None
+    approve: str | None = None
+    output_schema: dict[str, Any] | None = None
+    max_budget_usd: float | None = None
     key: str | None = None  # the Idempotency-Key header
 
     @classmethod
@@ -488,7 +515,10 @@ class Question:
                 values[name] = check(body[name])
                 if values[name] is None:
                     raise Refusal("invalid", f"{name} must be {rule}")
-        if "message" not in values:
+        if "approve" in values:
+            if "message" in values or "session_id" not in values or values.get("mode") == "plan":
+                raise Refusal("invalid", "approve needs session_id, and takes no message and no plan mode.")
+        elif "message" not in values:
             raise Refusal("invalid", f"message is required, and must be {FIELDS['message'][1]}")
         if key is not None and not 0 < len(key) <= MAX_KEY_CHARS:
             raise Refusal("invalid", f"Idempotency-Key must have 1 to {MAX_KEY_CHARS} characters.")
@@ -527,12 +557,41 @@ def as_flag(value: object) -> bool | None:
     return value if isinstance(value, bool) else None
 
 
+def as_mode(value: object) -> str | None:
+    mode = value.strip().lower() if isinstance(value, str) else None
+    return mode if mode in get_args(translator.Mode) else None
+
+
+def as_approval_id(value: object) -> str | None:
+    return (value.strip() or None) if isinstance(value, str) else None
+
+
+def as_amount(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and value is not True and 0 < value < 1e9 else None
+
+
+def as_schema(value: Any) -> dict[str, Any] | None:
+    """The engine knows one draft only, so `$schema` goes. A named or recursive model has a `$ref` for its top."""
+    with suppress(TypeError, KeyError, ValueError, AttributeError, RecursionError):
+        if len(json.dumps(value, separators=(",", ":"), allow_nan=False)) <= MAX_SCHEMA_BYTES:
+            schema = {name: part for name, part in value.items() if name != "$schema"}
+            if "type" not in schema:
+                _, section, name = schema.pop("$ref").split("/")
+                schema = schema[section][name] | schema
+            return schema if schema["type"] == "object" else None
+    return None
+
+
 # Each field's check, which gives the tidied value or None, and its rule in words.
 FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "message": (as_message, f"a string that is not blank: {EXAMPLE}"),
     "session_id": (as_session_id, "the UUID from an earlier turn. Leave it out to start afresh."),
     "stream": (as_flag, "true or false, without quotes. With httpie, write stream:=false"),
     "detach": (as_flag, "true or false, without quotes. With httpie, write detach:=true"),
+    "mode": (as_mode, '"auto", "approve" or "plan".'),
+    "approve": (as_approval_id, "the approval_id of the pending request. To say no, send a message."),
+    "output_schema": (as_schema, 'a JSON Schema of at most 64 KB, not in quotes, whose top has "type": "object".'),
+    "max_budget_usd": (as_amount, "a number above 0, without quotes."),
 }
 
 
@@ -566,7 +625,7 @@ async def list_sessions(request: Request) -> Response:
     unsaved = [
         translator.Summary.of(session_id, turn.question.message, turn.began)
         for session_id, turn in running.items()
-        if session_id and not turn.question.session_id
+        if session_id and turn.question.message and not turn.question.session_id
     ]
     newest = await asyncio.to_thread(turns.pool.store.newest, offset + limit, unsaved) if limit else []
     sessions = [
@@ -580,20 +639,20 @@ class Session(HTTPEndpoint):
     async def get(self, request: Request) -> Response:
         turns, session_id = turns_of(request), session_of(request)
         turn, store = turns.turn_in(session_id), turns.pool.store
-        if await asyncio.to_thread(store.read, session_id):
+        if stored := await asyncio.to_thread(store.read, session_id):
             events = await asyncio.to_thread(store.history, session_id)
-        elif turn:  # the engine stores it a moment after session_start
+        elif turn and turn.question.message:  # the engine stores it a moment after session_start
             events = [translator.UserMessage(type="user_message", text=turn.question.message)]
         else:
             raise Refusal("not_found", NO_SUCH_SESSION)
         files = sorted(await turns.workspace.scan(under(f"out/{session_id}/")))
-        state = {"session_id": session_id, "running": bool(turn), "approval": None, "files": files, "events": events}
-        return await asyncio.to_thread(json_response, state)
+        state = {"session_id": session_id, "running": bool(turn), "approval": stored and stored.approval}
+        return await asyncio.to_thread(json_response, state | {"files": files, "events": events})
 
     async def delete(self, request: Request) -> Response:
         turns, session_id = turns_of(request), session_of(request)
         await turns.let_finish(session_id)
-        known = await turns.pool.knows(session_id)
+        known = await turns.pool.look_up(session_id)
         if turns.turn_in(session_id):
             raise Refusal("session_busy", SESSION_BUSY)
         turns.kept.forget(session_id)
@@ -1217,7 +1276,7 @@ analyst-stream {version}: a data analyst that streams its work as server-sent ev
   curl -N {url}chat{auth} -d '{example}'
   curl -T data.csv {url}files/{auth}
 
-POST /chat                      message, and optionally session_id, stream and detach
+POST /chat                      message or approve; session_id, stream, detach, mode, output_schema, max_budget_usd
 GET /sessions                   list the conversations
 GET, DELETE /sessions/ID        read one back, remove it
 GET /sessions/ID/events         rejoin its latest turn

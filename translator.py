@@ -30,12 +30,14 @@ from datetime import datetime
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, NotRequired, TypedDict
+from urllib.parse import quote
 
 import claude_agent_sdk as sdk
 
 __all__ = [
-    "ArtifactRemoved", "ArtifactUpdate", "Code", "Complete", "Delta", "Ending", "Error", "Progress", "Retry",
-    "SessionStart", "ToolResult", "ToolUseStart", "Translation", "UserMessage", "clip",
+    "Approval", "ApprovalRequest", "ArtifactRemoved", "ArtifactUpdate", "Code", "Complete", "Delta", "Ending", "Error",
+    "PlanProposed", "Progress", "Retry", "SessionStart", "ToolResult", "ToolUseStart", "Translation", "UserMessage",
+    "clip",
 ]  # fmt: skip
 
 log = logging.getLogger("analyst_stream")
@@ -55,7 +57,10 @@ Code = Literal[
     "shutting_down",
     "stopped",
     "too_large",
-    "busy",  # only ever a refusal: no stream has opened
+    "bad_schema",
+    "bad_output",
+    "stale_approval",  # only ever a refusal: no stream has opened
+    "busy",  # likewise
     "client_left",  # only ever logged: nobody is there to read it
 ]
 
@@ -119,6 +124,29 @@ class ArtifactRemoved(TypedDict):
     path: str
 
 
+class Approval(TypedDict):
+    """A call that waits for a person. Its input is whole: nobody can approve what they cannot read."""
+
+    approval_id: str
+    tool_id: str
+    tool_name: str
+    tool_input: dict[str, Any]
+
+
+class ApprovalRequest(Approval):
+    """The turn ends on that call, which has not run."""
+
+    type: Literal["approval_request"]
+
+
+class PlanProposed(TypedDict):
+    """The answer of a turn that was asked to plan."""
+
+    type: Literal["plan_proposed"]
+    plan_id: str
+    markdown: str
+
+
 class Complete(TypedDict):
     """The ending of a turn that succeeded. The figures are this turn's alone."""
 
@@ -129,6 +157,8 @@ class Complete(TypedDict):
     usage: dict[str, int]
     total_cost_usd: float
     duration_ms: int
+    approval: NotRequired[Approval]
+    output: NotRequired[dict[str, Any]]
 
 
 class Error(TypedDict):
@@ -149,7 +179,10 @@ class UserMessage(TypedDict):
     text: str
 
 
-Progress = SessionStart | Delta | ToolUseStart | ToolResult | Retry | ArtifactUpdate | ArtifactRemoved
+Progress = (
+    SessionStart | Delta | ToolUseStart | ToolResult | Retry
+    | ArtifactUpdate | ArtifactRemoved | ApprovalRequest | PlanProposed
+)  # fmt: skip
 Ending = Complete | Error
 Emit = Callable[[Progress], None]
 
@@ -161,12 +194,26 @@ class Failure(Exception):
         self.code, self.message, self.detail = code, message or ADVICE[code], detail
 
 
+Mode = Literal["auto", "approve", "plan"]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What an engine can only be given at its start. Only engines on the default terms are kept warm."""
+
+    schema: dict[str, Any] | None = None
+    budget_usd: float | None = None
+
+
 @dataclass(frozen=True)
 class Job:
     """What a turn asks of an engine."""
 
-    prompt: str
+    prompt: str | None  # None is a yes to `pending`, and a prompt is a no
     session_id: str | None
+    pending: Approval | None
+    mode: Mode
+    terms: Terms
     emit: Emit
     before_change: Callable[[str], Awaitable[None]]  # given the session id before each call that could change a file
 
@@ -211,7 +258,7 @@ class Pool:
                     raise Failure("engine_failed", detail=repr(error)) from None
                 # It died while idle, and the turn has not begun: take another.
             finally:
-                if sound and self._warm and not engine.worn_out():
+                if sound and self._warm and job.terms == Terms() and not engine.worn_out():
                     self._rest(engine)
                 else:
                     await asyncio.wait([self._retire(engine)])
@@ -230,9 +277,11 @@ class Pool:
             if self.idle and not self._closing:
                 self._retire(self.idle[0])
             await asyncio.sleep(POLL_SECONDS)
-        return self._add(job.session_id)
+        return self._add(job)
 
     def _suitable(self, job: Job) -> "Engine | None":
+        if job.terms != Terms() or job.prompt is None:  # only a starting engine takes an approved call up
+            return None
         if job.session_id:
             return self._holder(job.session_id)
         longest_idle = self.idle[0] if self.idle and len(self._all) >= self._most else None
@@ -244,16 +293,18 @@ class Pool:
                 async with self._starts:
                     await engine.start()
             except Exception:
-                if engine.blank:  # one unreadable conversation does not make the server unhealthy
+                if engine.blank and engine.terms == Terms():  # one conversation's or schema's fault is not the server's
                     self.problem = "The agent's engine cannot start. The server's log has the cause."
                 raise
             self.problem = None
         if clear:
             await engine.clear()
 
-    async def knows(self, session_id: str) -> bool:
-        """Whether this workspace has stored that conversation."""
-        return bool(self._holder(session_id) or await asyncio.to_thread(self.store.read, session_id))
+    async def look_up(self, session_id: str) -> "Stored | None":
+        """None unless this workspace has that conversation. A warm follow-up reads nothing."""
+        if (engine := self._holder(session_id)) and not engine.pending:
+            return Stored()
+        return await asyncio.to_thread(self.store.read, session_id)
 
     async def delete(self, session_id: str) -> None:
         self.store.delete(session_id)  # first, so that no follow-up can find it meanwhile
@@ -270,8 +321,8 @@ class Pool:
     def _holder(self, session_id: str) -> "Engine | None":
         return next((each for each in self.idle if each.session_id == session_id and each.up_to_date()), None)
 
-    def _add(self, resume: str | None = None) -> "Engine":
-        engine = Engine(self.config, self.store, resume)
+    def _add(self, job: Job | None = None) -> "Engine":
+        engine = Engine(self.config, self.store, job)
         self._all.add(engine)
         return engine
 
@@ -341,7 +392,8 @@ RESULT_SECONDS = 1  # after an interrupt is answered; a prompt that never arrive
 INTERRUPTS = 20  # in that time
 EXIT_SECONDS = 3  # an engine that has not left by now is killed
 CLEAR_SECONDS = 10  # it takes milliseconds, unless the engine is stuck
-READ_ONLY = ("Read", "Glob", "Grep")
+ANSWER_TOOL = "StructuredOutput"  # the engine's own, for an answer that fits a schema
+CHANGE_NOTHING = ("Read", "Glob", "Grep", ANSWER_TOOL)
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
 
@@ -352,16 +404,24 @@ class EngineError(Exception):
 class Engine:
     """One agent process. It has one owner at a time: a turn, or the pool."""
 
-    def __init__(self, config: "EngineConfig", store: "Store", resume: str | None) -> None:
+    def __init__(self, config: "EngineConfig", store: "Store", first_job: Job | None) -> None:
+        resume, self.terms = (first_job.session_id, first_job.terms) if first_job else (None, Terms())
         self.session_id = resume or str(uuid.uuid4())
         self.blank = resume is None  # nothing has been said in its conversation
         self.started = False
         self.idle_since = time.monotonic()
         self._config, self._store, self._scratch = config, store, Scratch(config.workspace)
         self._workspace = folder_identity(config.workspace)
-        options = engine_options(config, self._scratch, self._before_tool)
+        options = engine_options(config, self.terms, self._scratch, self._before_tool, self._complain)
         options.resume, options.session_id = resume, None if resume else self.session_id
+        self._takes_up = first_job is not None and first_job.prompt is None
+        if self._takes_up:
+            options.env["CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME"] = "0"
         self._client = sdk.ClaudeSDKClient(options)
+        self._asked = asyncio.Event()
+        self._approved: str | None = None  # the id of the call that has a yes and has not started
+        self._schema_fault: str | None = None
+        self.pending: Approval | None = None  # as its last turn left it
         self._first_id = self.session_id
         self._pid = 0
         self._turns = 0
@@ -371,13 +431,16 @@ class Engine:
         self._stored_size: int | None = None
 
     async def ask(self, job: Job, translation: "Translation") -> None:
-        async def as_text() -> AsyncIterator[dict[str, Any]]:
-            # Without client_composed, "/clear" runs as a command and "@path" sends that file to the model.
-            blocks = [{"type": "text", "text": text} for text in (job.prompt, note_for(self.session_id))]
-            yield {"type": "user", "message": {"role": "user", "content": blocks}, "client_composed": True}
-
         self._unfinished, self.blank, translation.earlier_cost = (job, translation), False, self._total_cost
-        await self._client.query(as_text())
+        if job.prompt is not None:
+            await self._client.query(as_text(job.prompt, note_for(job, self.session_id)))
+        elif job.pending and (await self._client.get_server_info() or {}).get("resumes_deferred_tool"):
+            self._approved = job.pending["tool_id"]
+            for event in translation.take_up(self.session_id, job.pending):
+                job.emit(event)
+        else:
+            raise EngineError("It did not find the approved call, and would wait for ever.")
+        self._asked.set()
         async for message in self._client.receive_response():
             for event in translation.feed(message):
                 job.emit(event)
@@ -386,22 +449,48 @@ class Engine:
         else:
             raise EngineError("It exited in mid-turn.")
         if translation.cost is not None:
-            self._unfinished = None
+            self._unfinished, self.pending = None, translation.approval
             self._turns += 1
             self._total_cost += translation.cost
             self._spent += translation.cost
             self._stored_size = self._store.size(self.session_id)
+        if job.terms.schema and translation.output is None and not translation.approval:
+            raise Failure("bad_output")  # a model that never gives one is a success to the engine
 
-    async def _before_tool(self, call: Any, *_: object) -> sdk.HookJSONOutput:
-        if self._unfinished and call["tool_name"] not in READ_ONLY:
-            await self._unfinished[0].before_change(self.session_id)
-        return {}
+    async def _before_tool(self, call: Any, tool_id: str | None, _: object) -> sdk.HookJSONOutput:
+        """The engine asks this about every call, and blocks the call if this fails."""
+        try:
+            await self._asked.wait()  # an approved call is taken up as the engine starts
+            job = self._unfinished[0] if self._unfinished else None
+            approved, self._approved = self._approved, None
+            if job is None or approved not in (None, tool_id):
+                return verdict("deny", "Nobody asked for this call.")
+            if refusal := decide(job.mode, call["tool_name"], approved=approved is not None):
+                return refusal
+            if call["tool_name"] not in CHANGE_NOTHING:
+                await job.before_change(self.session_id)
+            return {}  # "allow" would lift the workspace's bounds
+        except Exception:
+            log.exception("bug", extra={"fields": {}})
+            raise
+
+    def _complain(self, line: str) -> None:
+        if self.terms.schema and "--json-schema" in line:
+            self._schema_fault = line.partition("--json-schema")[2]
+        log.warning("engine_stderr", extra={"fields": {"detail": clip(line)}})
 
     async def start(self) -> None:
         self._scratch.create()
         if not self.blank and (stored := await asyncio.to_thread(self._store.read, self.session_id)):
             self._total_cost = stored.cost
-        await self._client.connect()
+        if self._takes_up:
+            await asyncio.to_thread(self._store.bring_forward, self.session_id)
+        try:
+            await self._client.connect()
+        except sdk.ClaudeSDKError:
+            if self._schema_fault:
+                raise Failure("bad_schema", f"output_schema{clip(self._schema_fault)}") from None
+            raise
         info = await self._client.get_server_info() or {}
         self._pid = info["pid"]
         if self._config.sandbox and not info["sandbox_enabled"]:
@@ -420,7 +509,7 @@ class Engine:
         if unwanted:
             self._store.delete(self.session_id)
         self._scratch.tidy_after(self.session_id)
-        self.session_id, self.blank, self._stored_size = result.session_id, True, None
+        self.session_id, self.blank, self._stored_size, self.pending = result.session_id, True, None, None
         self._total_cost = self._spent = 0.0
 
     def worn_out(self) -> bool:
@@ -441,8 +530,10 @@ class Engine:
 
     async def close(self) -> None:
         deadline, unwanted = asyncio.get_running_loop().call_later(EXIT_SECONDS, self._kill), self._unwanted()
-        if self._unfinished:  # merely disconnecting would let the agent work on for five seconds
-            await self._interrupt(*self._unfinished)
+        unfinished, self._unfinished = self._unfinished, None  # from here on, no call is let through
+        self._asked.set()
+        if unfinished:  # merely disconnecting would let the agent work on for five seconds
+            await self._interrupt(*unfinished)
         with suppress(Exception):
             await self._client.disconnect()
         deadline.cancel()
@@ -491,10 +582,39 @@ class Engine:
         self._scratch.remove()
 
 
-def note_for(session_id: str) -> str:
+def decide(mode: Mode, tool_name: str, *, approved: bool) -> sdk.HookJSONOutput | None:
+    """None lets a call run. Neither other answer waits: a deferred call ends the turn, and is stored with it."""
+    if mode == "auto" or approved or tool_name in CHANGE_NOTHING:
+        return None
+    if mode == "approve":
+        return verdict("defer", "The user is asked first.")
+    return verdict("deny", "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer.")
+
+
+def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutput:
+    return {
+        "hookSpecificOutput": {
+            "hookEventName": "PreToolUse",
+            "permissionDecision": decision,
+            "permissionDecisionReason": reason,
+        }
+    }
+
+
+def note_for(job: Job, session_id: str) -> str:
     """It follows the question, so that all before the first question is the same bytes in every conversation."""
     note = f"Your folder is out/{session_id}/. Save new files there, after `mkdir -p`, unless asked for another place."
+    if job.pending:
+        note += f" The user said no to your last {job.pending['tool_name']} call, and it did not run."
+    if job.mode == "plan":
+        note += " For this message only, change nothing: use only Read, Glob and Grep, and answer with a short plan."
     return f"<system-reminder>{note}</system-reminder>"
+
+
+async def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
+    """Without client_composed, "/clear" runs as a command and "@path" sends that file to the model."""
+    blocks = [{"type": "text", "text": text} for text in texts]
+    yield {"type": "user", "message": {"role": "user", "content": blocks}, "client_composed": True}
 
 
 def folder_identity(path: Path) -> tuple[int, int] | None:
@@ -520,12 +640,16 @@ ADVICE: dict[Code, str] = {
     "model_error": "The model API refused the request. Rephrase it or start a new conversation; "
     "the server's log has the API's reason.",
     "max_steps": "The turn used up its steps. Send a follow-up to go on, or raise ANALYST_MAX_STEPS.",
-    "max_budget": "The turn used up its budget. Send a follow-up to go on, or raise ANALYST_MAX_BUDGET_USD.",
+    "max_budget": "The turn used up its budget. Send a follow-up to go on, or raise max_budget_usd "
+    "or ANALYST_MAX_BUDGET_USD.",
     "timeout": "The turn ran out of time. Ask for less at once, or raise ANALYST_TIMEOUT_SECONDS.",
     "engine_failed": "The agent's engine failed. Try again; if it keeps failing, the server's log has the cause.",
     "shutting_down": "The server is shutting down. Try again when it is back.",
     "stopped": "The turn was stopped. Send a follow-up to go on.",
     "too_large": "The turn's events passed their limit of 64 MB. Ask for less, or for a file.",
+    "bad_schema": "The engine cannot use output_schema.",
+    "bad_output": "The model gave no answer that fits output_schema. Loosen the schema, or ask more plainly.",
+    "stale_approval": "That approval is not pending. GET /sessions/ID shows the one that is, if any.",
     "busy": "Every slot is taken. Try again shortly, or raise ANALYST_MAX_CONCURRENCY.",
     "client_left": "The client hung up or stopped reading.",
 }
@@ -551,6 +675,9 @@ class Translation:
         self.usage = dict.fromkeys(USAGE_COUNTS, 0)
         self.decided = False  # it succeeded or failed, and no later message changes that
         self.failure: Failure | None = None
+        self.approval: Approval | None = None
+        self.output: dict[str, Any] | None = None
+        self._unnarrated: set[str] = set()  # the ids of calls of ANSWER_TOOL
         self._reply = io.StringIO()  # confirmed prose since the last tool result
         self._unconfirmed = io.StringIO()  # prose sent as deltas that the engine has not yet kept
         self._call: Literal["streaming", "cut"] | None = None  # a model call that has not finished
@@ -568,6 +695,8 @@ class Translation:
             case sdk.SystemMessage(subtype="init") if self.session_id is None:
                 self.session_id = session_id = message.data["session_id"]
                 return [SessionStart(type="session_start", session_id=session_id)]
+            case sdk.UserMessage() if self.session_id is None:
+                pass  # the end of an earlier turn's call that got a no
             case sdk.StreamEvent():
                 return self._streamed(message.event)
             case sdk.AssistantMessage(error=str(kind)):
@@ -579,6 +708,12 @@ class Translation:
                 return self._retrying(message.data.get("error_status"), round(message.data.get("retry_delay_ms", 0)))
         return []
 
+    def take_up(self, session_id: str, call: Approval) -> list[Progress]:
+        """Begin with an approved call. The engine does not announce it again, and reports it before its `init`."""
+        self.session_id = session_id
+        start = SessionStart(type="session_start", session_id=session_id)
+        return [start, tool_use_start(call["tool_id"], call["tool_name"], clip(call["tool_input"]))]
+
     def fail(self, code: Code, message: str | None = None) -> None:
         """The first outcome stands, so an engine's answer to being stopped cannot replace the reason."""
         self._decide(Failure(code, message))
@@ -586,7 +721,7 @@ class Translation:
     def ending(self, files: list[str], duration_ms: int) -> Ending:
         if self.failure or not self.session_id or self.cost is None:
             return self.error(self.failure or Failure("engine_failed"), files)
-        return Complete(
+        complete = Complete(
             type="complete",
             session_id=self.session_id,
             reply=self._reply.getvalue(),
@@ -595,6 +730,12 @@ class Translation:
             total_cost_usd=self.cost,
             duration_ms=duration_ms,
         )
+        if self.approval:
+            complete["approval"] = self.approval
+        elif self.output is not None:
+            complete["output"] = self.output
+            complete["reply"] = complete["reply"] or json.dumps(self.output, ensure_ascii=False)
+        return complete
 
     def error(self, failure: Failure, files: list[str]) -> Error:
         error = Error(type="error", code=failure.code, message=failure.message)
@@ -638,6 +779,10 @@ class Translation:
                     self._unconfirmed.write(text)
                     events.append(Delta(type="text_delta", text=text))
                 self._confirm()
+            case sdk.ToolUseBlock() if block.name == ANSWER_TOOL:
+                self._unnarrated.add(block.id)
+            case sdk.ToolResultBlock() if block.tool_use_id in self._unnarrated:
+                pass
             case sdk.ToolUseBlock():
                 events.append(tool_use_start(block.id, block.name, clip(block.input)))
             case sdk.ToolResultBlock():
@@ -675,6 +820,9 @@ class Translation:
             code = self._blame(result)
             advice = MODEL_ERROR_ADVICE.get(self._model_error) if code == "model_error" else None
             self._decide(Failure(code, advice, clip(result.result or "; ".join(result.errors or []))))
+        elif not self.decided:
+            call, self.output = result.deferred_tool_use, result.structured_output
+            self.approval = approval_of(call.id, call.name, call.input) if call else None
         self._decide(None)
 
     def _blame(self, result: sdk.ResultMessage) -> Code:
@@ -682,11 +830,17 @@ class Translation:
             return "max_steps"
         if result.subtype == "error_max_budget_usd":
             return "max_budget"
+        if result.subtype == "error_max_structured_output_retries":
+            return "bad_output"
         if self._model_error == "authentication_failed":
             return "model_auth"
         if self._model_error in ("rate_limit", "overloaded", "server_error"):
             return "model_unavailable"
         return "model_error" if self._model_error else "engine_failed"
+
+
+def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
+    return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
 
 
 def tool_use_start(tool_id: str, name: str, arguments: dict[str, Any]) -> ToolUseStart:
@@ -718,13 +872,20 @@ def clip(value: Any) -> Any:
 
 TITLE_CHARS = 100
 TAIL_BYTES = 1 << 13
-# What the engine puts in place of the result of a call that was stopped.
-NOT_RESULTS = ("The user doesn't want to proceed", "[Request interrupted", "[Tool call interrupted")
+DEFERRAL_REACH = 1 << 19  # the engine looks for a deferred call in the last 1 MiB only
+# What the engine puts in place of the result of a call that was stopped, or got a no.
+NOT_RESULTS = (
+    "The user doesn't want to proceed",
+    "[Request interrupted",
+    "[Tool call interrupted",
+    "A PreToolUse hook deferred this call, so",
+)
 Row = dict[str, Any]  # a line of a transcript
 
 
 class Stored(NamedTuple):
-    cost: float  # the total that a resumed engine counts on from
+    cost: float = 0.0  # the total that a resumed engine counts on from
+    approval: Approval | None = None  # the pending one
 
 
 class Summary(NamedTuple):
@@ -748,17 +909,42 @@ class Store:
         """What a turn has to know of a conversation, if there is one."""
         with suppress(FileNotFoundError, NotADirectoryError), self._path(session_id).open("rb") as file:
             if self._first_question(file) is not None:
-                cost = 0.0
-                for row in rows(file, b'"cost-state"'):
-                    cost = row.get("totalCostUSD", cost)
-                return Stored(cost)
+                cost, call = 0.0, None
+                for line in file:
+                    answer: list[bytes] = [b'"promptSource"', b'"tool_use_id"'] if call else []
+                    for row in rows([line], b'"cost-state"', b'"hook_deferred_tool"', *answer):
+                        cost, call = row.get("totalCostUSD", cost), still_deferred(call, row)
+                return Stored(cost, call if call and not self._receipt(session_id, call).exists() else None)
         return None
 
+    def spend(self, session_id: str, call: Approval) -> bool:
+        """Use up an approval, with a yes or a no. True for exactly one caller, on whichever replica."""
+        receipt = self._receipt(session_id, call)
+        receipt.parent.mkdir(exist_ok=True)
+        try:
+            receipt.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def bring_forward(self, session_id: str) -> None:
+        """Repeat the deferred call's line, if a picture read beside it has pushed it out of the engine's reach."""
+        with self._path(session_id).open("a+b") as file:
+            file.seek(0)
+            line, end = b"", 0
+            for each in file:
+                if any("attachment" in row for row in rows([each], b'"hook_deferred_tool"')):
+                    line, end = each, file.tell()
+            if file.tell() - end > DEFERRAL_REACH:
+                file.write(line)
+
     def history(self, session_id: str) -> list[Progress | UserMessage]:
+        once_each: dict[str, list[Progress | UserMessage]] = {}
         with suppress(FileNotFoundError), self._path(session_id).open("rb") as file:
             once_each = {row["uuid"]: list(events_of(row)) for row in rows(file, b'"parentUuid"') if "uuid" in row}
-            return [event for events in once_each.values() for event in events]
-        return []
+        events = [event for events in once_each.values() for event in events]
+        unnarrated = {event.get("tool_id") for event in events if event.get("tool_name") == ANSWER_TOOL}
+        return [event for event in events if event.get("tool_id") not in unnarrated]
 
     def newest(self, count: int, unsaved: list[Summary]) -> list[Summary]:
         """`unsaved` stand in for conversations that have only just begun: the engine writes a moment later."""
@@ -787,6 +973,10 @@ class Store:
     def delete(self, session_id: str) -> None:
         with suppress(FileNotFoundError):
             sdk.delete_session(session_id)
+
+    def _receipt(self, session_id: str, call: Approval) -> Path:
+        """In the conversation's own folder, which is deleted with it."""
+        return self._path(session_id).with_suffix("") / f"answered-{quote(call['approval_id'], safe='')}"
 
     def _summary(self, path: str) -> Summary | None:
         with suppress(FileNotFoundError), open(path, "rb") as file:
@@ -837,10 +1027,22 @@ def question_in(row: Row) -> str | None:
     return None
 
 
+def still_deferred(call: Approval | None, row: Row) -> Approval | None:
+    """The call that waits once this row is read: its result or a new question ends the wait."""
+    match row:
+        case {"attachment": {"type": "hook_deferred_tool"} as it}:
+            return approval_of(it["toolUseID"], it["toolName"], it["toolInput"])
+        case {"message": {"content": [*blocks]}, "uuid": _} if call and question_in(row) is None:
+            return None if any(block.get("tool_use_id") == call["tool_id"] for block in blocks) else call
+    return call if question_in(row) is None else None
+
+
 def events_of(row: Row) -> Iterator[Progress | UserMessage]:
     """What a client may see of a row. The engine's own words have no promptSource, or a made-up model."""
     if (question := question_in(row)) is not None:
         yield UserMessage(type="user_message", text=question)
+    elif row.get("attachment", {}).get("type") == "structured_output":
+        yield Delta(type="text_delta", text=json.dumps(row["attachment"]["data"], ensure_ascii=False))
     elif (message := row.get("message")) and message.get("model") != "<synthetic>":
         for block in message["content"]:
             match block:
@@ -904,6 +1106,7 @@ ENGINE_DEFAULTS = {
 ENGINE_VARIABLES = {
     "ANALYST_TOKEN": "",  # the engine inherits our environment, and Bash inherits the engine's
     "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",  # or after a cd, Write is confined to that folder
+    "CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME": "1",  # or a resumed engine takes up a call that has had no yes
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",  # or one conversation's notes reach the next
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # or a turn can end twice
     "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",  # or a refused answer is streamed twice
@@ -932,7 +1135,9 @@ class EngineConfig:
     sandbox: sdk.SandboxSettings | None
 
 
-def engine_options(config: EngineConfig, scratch: "Scratch", before_tool: sdk.HookCallback) -> sdk.ClaudeAgentOptions:
+def engine_options(
+    config: EngineConfig, terms: Terms, scratch: "Scratch", before_tool: sdk.HookCallback, stderr: Callable[[str], None]
+) -> sdk.ClaudeAgentOptions:
     env = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()} | ENGINE_VARIABLES
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # our Python has pandas
     env |= scratch.variables()
@@ -960,11 +1165,12 @@ def engine_options(config: EngineConfig, scratch: "Scratch", before_tool: sdk.Ho
         sandbox=config.sandbox and scratch.hidden_in(config.sandbox),
         hooks={"PreToolUse": [sdk.HookMatcher(hooks=[before_tool], timeout=3600, on_failure="block")]},
         max_turns=config.max_steps,
-        max_budget_usd=config.max_budget_usd,
+        max_budget_usd=terms.budget_usd or config.max_budget_usd,
+        output_format=terms.schema and {"type": "json_schema", "schema": terms.schema},
         include_partial_messages=True,
         max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
         env=env,
-        stderr=lambda line: log.warning("engine_stderr", extra={"fields": {"detail": clip(line)}}),
+        stderr=stderr,
     )
 
 

@@ -9,7 +9,7 @@ import service
 from service import Question, Refusal, Settings, Turns
 from tests.support.grammar import Story
 from tests.support.messages import INIT, deltas, result, streamed
-from translator import Failure
+from translator import Failure, Stored
 
 
 class FakePool:
@@ -20,8 +20,8 @@ class FakePool:
         for message in messages:
             self.messages.put_nowait(message)
 
-    async def knows(self, session_id):
-        return True
+    async def look_up(self, session_id):
+        return Stored()
 
     async def run(self, job, translation):
         self.jobs.append(job)
