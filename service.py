@@ -20,14 +20,17 @@ import math
 import mimetypes
 import os
 import re
+import resource
 import shutil
 import signal
 import stat
 import sys
+import threading
 import time
 import unicodedata
 import uuid
 from array import array
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
@@ -40,12 +43,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import unquote_to_bytes, urlsplit
-from weakref import WeakSet
 
 import uvicorn
 from sse_starlette.sse import AppStatus, EventSourceResponse
 from starlette.applications import Starlette
 from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.datastructures import Headers
 from starlette.endpoints import HTTPEndpoint
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -196,8 +199,10 @@ class Turns:
 
     def trouble(self) -> Failure | None:
         """What would make any turn fail just now."""
-        missing = self.workspace.problem()
-        return Failure("workspace_missing", missing) if missing else None
+        if missing := self.workspace.problem():
+            return Failure("workspace_missing", missing)
+        cause = self.pool.store.problem()
+        return Failure("disk_full", f"{translator.ADVICE['disk_full']} ({cause})") if cause else None
 
     def explain(self, failure: Failure) -> Failure:
         """An engine also fails when a signal reaches the whole process group, or its folder goes."""
@@ -458,6 +463,7 @@ STATUSES = {
     "forbidden": 403,
     "not_found": 404,
     "bad_method": 405,
+    "timeout": 408,
     "session_busy": 409,
     "not_running": 409,
     "stale_approval": 409,
@@ -466,6 +472,7 @@ STATUSES = {
     "bad_upload": 415,
     "invalid": 422,
     "internal_error": 500,
+    "busy": 503,
     "workspace_missing": 503,
     "disk_full": 507,
 }
@@ -606,7 +613,16 @@ async def body_chunks(request: Request, limit: int, cure: str) -> AsyncIterator[
     too_large = Refusal("too_large", f"The body is over the limit of {limit} bytes. {cure}")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    async for chunk in request.stream():
+    chunks = request.stream()
+    while True:
+        try:
+            with waiting_for_client(request.scope, 2 * SILENCE_SECONDS):  # so that the 408 comes first
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    chunk = await anext(chunks, None)
+        except TimeoutError:
+            raise Refusal("timeout", f"The body was silent for {SILENCE_SECONDS} s. Check its length.") from None
+        if chunk is None:
+            return
         if (limit := limit - len(chunk)) < 0:
             raise too_large
         yield chunk
@@ -829,6 +845,8 @@ def refusing(code: str, message: str) -> Iterator[None]:
 # --- The workspace ---
 
 SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
+DRAFT = re.compile(r"\.upload-[0-9a-f]+")
+ABANDONED_SECONDS = 120  # a live upload, on any replica, writes to its draft more often
 CONVERSATION_FOLDER = re.compile("out/([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})/")
 KINDS: dict[str, Literal["image", "markdown", "file"]] = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg"), "image"),
@@ -972,7 +990,14 @@ class Workspace:
         for watcher in self.watchers:
             watcher.by_clients.update(changes.items())
 
+    async def sweep(self) -> None:
+        """At the start, and again once what the last server left is old enough."""
+        for pause in (0, ABANDONED_SECONDS):
+            await asyncio.sleep(pause)
+            await self.scan(lambda path: path.endswith("/"))
+
     async def scan(self, wanted: Wanted) -> dict[str, Version]:
+        """It also clears the drafts of uploads whose server was killed."""
         found: dict[str, Version] = {}
         steps = self._walk(wanted, found)
         while await asyncio.get_running_loop().run_in_executor(self._scanner, list, islice(steps, SCAN_SLICE)):
@@ -989,6 +1014,8 @@ class Workspace:
                         yield
                         name = folder + entry.name
                         with suppress(OSError):  # files come and go under us
+                            if DRAFT.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > ABANDONED_SECONDS:
+                                os.unlink(entry.path)
                             if entry.name.startswith(".") or (entry.is_symlink() and not self.locate(name)):
                                 continue
                             if entry.is_dir(follow_symlinks=False):
@@ -1133,26 +1160,90 @@ def is_loopback(host: str | None) -> bool:
 
 # --- Connections ---
 
-STALL_SECONDS = 15
+STALL_SECONDS = 15  # for a stream that is not read
+SILENCE_SECONDS = 30  # for any other wait on a client
+CROWDED_SECONDS = 1  # for any wait, while descriptors are running out
+LINGER_SECONDS = 5
+WATCH_SECONDS = 0.25
 LAST_WORDS_SECONDS = 0.5  # at shutdown, for the endings to be sent
 
 
-class Connections:
-    """Hangs up on a stream's client that has stopped reading. ASGI cannot, so this holds uvicorn's transports."""
+class Manners:
+    """Notes when an answer waits for its reader, and reads on after refusing a body."""
 
-    def __init__(self, app: ASGIApp, transports: WeakSet[asyncio.Transport]) -> None:
-        self._app, self._transports = app, transports
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (transport := getattr(getattr(receive, "__self__", None), "transport", None)) is None:
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        self._transports.add(transport)
+        headers, patience = Headers(scope=scope), SILENCE_SECONDS if "/files/" in scope["path"] else STALL_SECONDS
+        unread, refused = "transfer-encoding" in headers or headers.get("content-length", "0") != "0", False
 
-        async def send_or_drop(message: Message) -> None:
-            with after(STALL_SECONDS, transport.abort):
+        async def receive_body() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = message.get("more_body", False)
+            return message
+
+        async def send_answer(message: Message) -> None:
+            nonlocal refused
+            with waiting_for_client(scope, patience):
+                if unread and message.get("status", 0) >= 400:
+                    refused, message["headers"] = True, [*message["headers"], (b"connection", b"close")]
+                elif refused and not message.get("more_body"):
+                    # Closing on unread bytes resets the connection, and a client that sends first loses the refusal.
+                    await send({**message, "more_body": True})
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(LINGER_SECONDS):
+                            while unread:
+                                await receive_body()
+                    message = {"type": "http.response.body"}
                 await send(message)
 
-        await self._app(scope, receive, send if scope["path"].startswith("/files") else send_or_drop)
+        await self._app(scope, receive_body, send_answer)
+
+
+@contextmanager
+def waiting_for_client(scope: Scope, patience: float) -> Iterator[None]:
+    scope.setdefault("analyst.wait", (time.monotonic(), patience))
+    try:
+        yield
+    finally:
+        scope.pop("analyst.wait", None)
+
+
+class Connections:
+    """Hangs up on clients that stall. ASGI can neither do that nor see a silent connection, so this holds uvicorn's."""
+
+    def __init__(self) -> None:
+        server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)  # the handler is its method
+        self._open: set[Any] = server.server_state.connections if isinstance(server, uvicorn.Server) else set()
+
+    async def watch(self) -> None:
+        quiet_since: dict[object, float] = {}
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            now, crowded, earlier, quiet_since = time.monotonic(), short_of_descriptors(), quiet_since, {}
+            for connection in self._open.copy():
+                request = getattr(connection, "cycle", None)
+                if request and not request.response_complete:
+                    since, patience = request.scope.get("analyst.wait", (now, SILENCE_SECONDS))
+                else:  # before a request, or after one whose answer may be unread
+                    state = (connection, request, connection.transport.get_write_buffer_size())
+                    since, patience = quiet_since.setdefault(state, earlier.get(state, now)), SILENCE_SECONDS
+                if now - since > (CROWDED_SECONDS if crowded else patience):
+                    connection.transport.abort()
+
+    def hang_up(self) -> None:
+        for connection in self._open.copy():
+            connection.transport.abort()
+
+
+def short_of_descriptors() -> bool:
+    with suppress(OSError):
+        return len(os.listdir("/dev/fd")) > 0.75 * resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 0
+    return True
 
 
 # --- Settings ---
@@ -1268,6 +1359,69 @@ class Settings:
         return self.token is None and not self.allow_anonymous
 
 
+# --- The log ---
+
+RATION_LINES, RATION_SECONDS = 20, 10  # of each kind
+
+
+class JsonLines(logging.Formatter):
+    """One JSON object a line, with the environment's secrets blotted out."""
+
+    def __init__(self) -> None:
+        secret = re.compile("KEY|TOKEN|SECRET|PASSWORD|HEADERS")
+        self._secrets = [value.strip() for name, value in os.environ.items() if secret.search(name) and len(value) > 7]
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": rfc3339(record.created), "level": record.levelname.lower()}
+        if hasattr(record, "fields"):
+            line |= {"event": record.msg, **record.fields}
+        else:
+            line |= {"event": "asyncio" if record.name == "asyncio" else "sdk", "detail": record.getMessage()}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        for name in filter(line.get, ("detail", "traceback")):
+            for secret in self._secrets:
+                line[name] = line[name].replace(secret, "[secret]")
+            line[name] = re.sub(r"(?<=://)[^/@\s]+@", "[secret]@", line[name])
+        return json.dumps(line)
+
+
+class Ration(logging.Filter):
+    """Lets through every turn's line, and only so many others: a fault can repeat thousands of times a second."""
+
+    def __init__(self) -> None:
+        self._period = 0
+        self._counts: Counter[object] = Counter()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (period := int(record.created // RATION_SECONDS)) != self._period:
+            self._period, self._counts = period, Counter()
+        self._counts[kind := record.msg if hasattr(record, "fields") else record.name] += 1
+        return kind == "turn" or self._counts[kind] <= RATION_LINES
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonLines())
+    handler.addFilter(Ration())
+    for logger in (log, translator.sdk_log, logging.getLogger("asyncio")):
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO if logger is log else logging.WARNING)
+
+
+def warn_of_likely_mistakes(workspace: Workspace) -> None:
+    """Neither stops the start: a volume can be mounted late, and Kubernetes adds variables named for a service."""
+    known = {f"ANALYST_{each.name.upper()}" for each in fields(Settings)}
+    for name in sorted(name for name in os.environ if name.startswith("ANALYST_") and name not in known):
+        warn("unknown_setting", f"{name} is ignored. docs/deploy.md lists the settings.")
+    if missing := workspace.problem():
+        warn("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
+
+
+def warn(event: str, detail: str) -> None:
+    log.warning(event, extra={"fields": {"detail": detail}})
+
+
 # --- The application ---
 
 USAGE = """\
@@ -1296,7 +1450,7 @@ async def health(request: Request) -> Response:
     turns = turns_of(request)
     state = {
         "version": __version__,
-        "problem": turns.workspace.problem() or turns.pool.problem,
+        "problem": trouble.message if (trouble := turns.trouble()) else turns.pool.problem,
         "running": sum(turn.log.admitted for turn in turns.running),
         "waiting": sum(not turn.log.admitted for turn in turns.running),
         "idle": len(turns.pool.idle),
@@ -1316,53 +1470,15 @@ async def refuse(request: Request, error: Exception) -> Response:
             response = Refusal("bad_method", f"This route takes {allowed}. {cure}").response()
             response.headers["Allow"] = allowed
             return response
+        case OSError(errno=errno.EMFILE | errno.ENFILE):
+            return Refusal("busy", "The server has too many open connections or files. Try again shortly.").response()
         case HTTPException():
             return Refusal("not_found", "No such route. GET / lists them.").response()
+    log.error("bug", exc_info=error, extra={"fields": {}})
     return Refusal("internal_error", "The server failed. Its log has the cause.").response()
 
 
-class JsonLines(logging.Formatter):
-    """One JSON object a line, with the environment's secrets blotted out."""
-
-    def __init__(self) -> None:
-        secret = re.compile("KEY|TOKEN|SECRET|PASSWORD|HEADERS")
-        self._secrets = [value.strip() for name, value in os.environ.items() if secret.search(name) and len(value) > 7]
-
-    def format(self, record: logging.LogRecord) -> str:
-        line = {"time": rfc3339(record.created), "level": record.levelname.lower()}
-        if hasattr(record, "fields"):
-            line |= {"event": record.msg, **record.fields}
-        else:
-            line |= {"event": "sdk", "detail": record.getMessage()}
-        if line.get("detail"):
-            for secret in self._secrets:
-                line["detail"] = line["detail"].replace(secret, "[secret]")
-            line["detail"] = re.sub(r"(?<=://)[^/@\s]+@", "[secret]@", line["detail"])
-        return json.dumps(line)
-
-
-def start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(JsonLines())
-    for logger, level in ((log, logging.INFO), (translator.sdk_log, logging.WARNING)):
-        logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(level)
-
-
-def warn_of_likely_mistakes(workspace: Workspace) -> None:
-    """Neither stops the start: a volume can be mounted late, and Kubernetes adds variables named for a service."""
-    known = {f"ANALYST_{each.name.upper()}" for each in fields(Settings)}
-    for name in sorted(name for name in os.environ if name.startswith("ANALYST_") and name not in known):
-        warn("unknown_setting", f"{name} is ignored. docs/deploy.md lists the settings.")
-    if missing := workspace.problem():
-        warn("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
-
-
-def warn(event: str, detail: str) -> None:
-    log.warning(event, extra={"fields": {"detail": detail}})
-
-
-def shut_down_on_signals(turns: Turns, transports: WeakSet[asyncio.Transport]) -> None:
+def shut_down_on_signals(turns: Turns, connections: Connections) -> None:
     """Uvicorn ends the lifespan only after the requests, which is too late to end the turns."""
     loop = asyncio.get_running_loop()
     graces: dict[int, float] = {signal.SIGTERM: turns.settings.shutdown_seconds, signal.SIGINT: 0}
@@ -1371,8 +1487,7 @@ def shut_down_on_signals(turns: Turns, transports: WeakSet[asyncio.Transport]) -
     async def shut_down(grace: float) -> None:
         await asyncio.gather(turns.shut_down(grace), asyncio.sleep(grace))  # uploads get the grace too
         await asyncio.sleep(LAST_WORDS_SECONDS)
-        for transport in transports:
-            transport.abort()
+        connections.hang_up()
 
     def handle(which: int, stack: FrameType | None) -> None:
         asyncio.run_coroutine_threadsafe(shut_down(graces[which]), loop)
@@ -1409,17 +1524,21 @@ def make_pool(settings: Settings) -> translator.Pool:
 def create_app(settings: Settings) -> Starlette:
     start_logging()
     turns = Turns(settings, make_pool(settings))
-    transports: WeakSet[asyncio.Transport] = WeakSet()  # an unread answer outlasts its request
     warn_of_likely_mistakes(turns.workspace)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]  # it would cut streams with no ending
-        shut_down_on_signals(turns, transports)
+        connections = Connections()
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            shut_down_on_signals(turns, connections)
         gc.freeze()  # or each full collection walks all that was imported, and stalls every stream for 70 ms
+        chores = [asyncio.create_task(chore) for chore in (connections.watch(), turns.workspace.sweep())]
         async with turns.pool.running():
             yield
             await turns.shut_down(settings.shutdown_seconds)  # those with no connection
+        for chore in chores:
+            chore.cancel()
 
     app = Starlette(
         routes=[
@@ -1437,7 +1556,7 @@ def create_app(settings: Settings) -> Starlette:
             Route("/files/{path:any_path}", WorkspaceFile),
         ],
         middleware=[
-            Middleware(Connections, transports),
+            Middleware(Manners),
             Middleware(
                 CORSMiddleware,
                 allow_origins=settings.cors_origins,
@@ -1447,7 +1566,7 @@ def create_app(settings: Settings) -> Starlette:
             ),
             Middleware(Gate, settings),
         ],
-        exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect, Exception), refuse),
+        exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect, OSError, Exception), refuse),
         lifespan=lifespan,
     )
     app.router.redirect_slashes = False  # curl shows a redirect as an empty answer

@@ -6,6 +6,7 @@ which makes the events. Then the details: the `Store` of conversations, and how 
 
 import asyncio
 import bisect
+import errno
 import fcntl
 import hashlib
 import io
@@ -23,10 +24,10 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple, NotRequired, TypedDict
@@ -35,9 +36,9 @@ from urllib.parse import quote
 import claude_agent_sdk as sdk
 
 __all__ = [
-    "Approval", "ApprovalRequest", "ArtifactRemoved", "ArtifactUpdate", "Code", "Complete", "Delta", "Ending", "Error",
-    "PlanProposed", "Progress", "Retry", "SessionStart", "ToolResult", "ToolUseStart", "Translation", "UserMessage",
-    "clip",
+    "Approval", "ApprovalRequest", "ArtifactRemoved", "ArtifactUpdate", "Code", "Compacting", "Complete", "Delta",
+    "Ending", "Error", "PlanProposed", "Progress", "Retry", "SessionStart", "ToolResult", "ToolUseStart",
+    "Translation", "UserMessage", "clip",
 ]  # fmt: skip
 
 log = logging.getLogger("analyst_stream")
@@ -59,6 +60,7 @@ Code = Literal[
     "too_large",
     "bad_schema",
     "bad_output",
+    "disk_full",
     "stale_approval",  # only ever a refusal: no stream has opened
     "busy",  # likewise
     "client_left",  # only ever logged: nobody is there to read it
@@ -106,6 +108,12 @@ class Retry(TypedDict):
     delay_ms: int
     reason: str
     discard_text: str
+
+
+class Compacting(TypedDict):
+    """The engine is summarising a long conversation, so a pause follows."""
+
+    type: Literal["compacting"]
 
 
 class ArtifactUpdate(TypedDict):
@@ -180,7 +188,7 @@ class UserMessage(TypedDict):
 
 
 Progress = (
-    SessionStart | Delta | ToolUseStart | ToolResult | Retry
+    SessionStart | Delta | ToolUseStart | ToolResult | Retry | Compacting
     | ArtifactUpdate | ArtifactRemoved | ApprovalRequest | PlanProposed
 )  # fmt: skip
 Ending = Complete | Error
@@ -220,6 +228,7 @@ class Job:
 
 # --- The pool ---
 
+POLL_SECONDS = 0.005  # while an engine leaves
 LULL_SECONDS = 0.1  # after a turn takes an engine, a start would slow its first text
 TEND_SECONDS = 0.25
 LONGEST_BACKOFF_SECONDS = 30
@@ -245,32 +254,42 @@ class Pool:
 
     async def run(self, job: Job, translation: "Translation") -> None:
         """Run one turn, to its result or to a `Failure`. Cancelling this stops the agent."""
-        while True:
-            engine = await self._take(job)
-            was_idle, sound = engine.started, False
-            try:
-                await self._prepare(engine, clear=was_idle and job.session_id is None and not engine.blank)
-                await engine.ask(job, translation)
-                sound = translation.failure is None
-                return
-            except (sdk.ClaudeSDKError, EngineError, TimeoutError) as error:
-                if translation.session_id or not was_idle:
-                    raise Failure("engine_failed", detail=repr(error)) from None
-                # It died while idle, and the turn has not begun: take another.
-            finally:
-                if sound and self._warm and job.terms == Terms() and not engine.worn_out():
-                    self._rest(engine)
-                else:
-                    await asyncio.wait([self._retire(engine)])
-                self._turn_ended.set()
+        engine = self._take_idle(job)
+        if engine and await self._run_on(engine, job, translation):
+            return
+        await self._run_on(await self._make_room_for(job), job, translation)
 
-    async def _take(self, job: Job) -> "Engine":
+    async def _run_on(self, engine: "Engine", job: Job, translation: "Translation") -> bool:
+        """False if an idle engine turns out dead or frozen before the turn begins."""
+        was_idle, reusable = engine.started, False
+        try:
+            await self._prepare(engine, clear=was_idle and job.session_id is None and not engine.blank)
+            await engine.ask(job, translation, ANSWER_SECONDS if was_idle else None)
+            reusable = translation.failure is None and job.terms == Terms() and not engine.worn_out()
+            return True
+        except ENGINE_FAULTS as error:
+            if translation.session_id or not was_idle:
+                raise Failure("engine_failed", detail=repr(error)) from None
+            log.warning("engine_replaced", extra={"fields": {"detail": repr(error)}})
+            engine.abandon()
+            return False
+        finally:
+            if reusable and self._warm:
+                self._rest(engine)
+            else:
+                await asyncio.wait([self._retire(engine)])
+            self._turn_ended.set()
+
+    def _take_idle(self, job: Job) -> "Engine | None":
         self._last_taken = time.monotonic()
         while engine := self._suitable(job):
             if engine.fit():
                 self.idle.remove(engine)
                 return engine
             self._retire(engine)
+        return None
+
+    async def _make_room_for(self, job: Job) -> "Engine":
         if job.session_id:
             await self.release(job.session_id)
         while len(self._all) >= self._most:
@@ -347,7 +366,7 @@ class Pool:
             tending.cancel()
             await asyncio.wait([tending])
             await asyncio.gather(*self._closing, *map(self._retire, self.idle.copy()))
-            Scratch(self.config.workspace).remove_root()
+            remove_temp_root(self.config.workspace)
 
     async def _tend(self) -> None:
         backoff = 1
@@ -361,7 +380,8 @@ class Pool:
                     await self._make_blank(engine)
                     backoff = 1
             except Exception as error:
-                log.error("engine_not_ready", extra={"fields": {"detail": repr(error), "retry_in_s": backoff}})
+                fields = {"detail": repr(error), "retry_in_s": backoff}
+                log.error("engine_not_ready", exc_info=not isinstance(error, ENGINE_FAULTS), extra={"fields": fields})
                 await asyncio.sleep(backoff)
                 backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
             with suppress(TimeoutError):
@@ -387,13 +407,8 @@ class Pool:
 
 # --- One engine ---
 
-POLL_SECONDS = 0.005
-RESULT_SECONDS = 1  # after an interrupt is answered; a prompt that never arrived has no result
-INTERRUPTS = 20  # in that time
-EXIT_SECONDS = 3  # an engine that has not left by now is killed
-CLEAR_SECONDS = 10  # it takes milliseconds, unless the engine is stuck
-ANSWER_TOOL = "StructuredOutput"  # the engine's own, for an answer that fits a schema
-CHANGE_NOTHING = ("Read", "Glob", "Grep", ANSWER_TOOL)
+ANSWER_SECONDS = 10  # a warm engine begins a turn or a clear in milliseconds, unless it is stuck
+TRANSCRIPT_LAG_SECONDS = 0.2
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
 
@@ -401,204 +416,129 @@ class EngineError(Exception):
     """The engine misbehaved in a way that the SDK does not notice."""
 
 
+ENGINE_FAULTS = (sdk.ClaudeSDKError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
+
+
 class Engine:
-    """One agent process. It has one owner at a time: a turn, or the pool."""
+    """An agent and the conversation that it is in. It has one owner at a time: a turn, or the pool."""
 
     def __init__(self, config: "EngineConfig", store: "Store", first_job: Job | None) -> None:
         resume, self.terms = (first_job.session_id, first_job.terms) if first_job else (None, Terms())
-        self.session_id = resume or str(uuid.uuid4())
-        self.blank = resume is None  # nothing has been said in its conversation
-        self.started = False
-        self.idle_since = time.monotonic()
-        self._config, self._store, self._scratch = config, store, Scratch(config.workspace)
-        self._workspace = folder_identity(config.workspace)
-        options = engine_options(config, self.terms, self._scratch, self._before_tool, self._complain)
-        options.resume, options.session_id = resume, None if resume else self.session_id
-        self._takes_up = first_job is not None and first_job.prompt is None
-        if self._takes_up:
-            options.env["CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME"] = "0"
-        self._client = sdk.ClaudeSDKClient(options)
-        self._asked = asyncio.Event()
-        self._approved: str | None = None  # the id of the call that has a yes and has not started
-        self._schema_fault: str | None = None
-        self.pending: Approval | None = None  # as its last turn left it
-        self._first_id = self.session_id
-        self._pid = 0
-        self._turns = 0
+        self.started, self.idle_since, self._turns = False, time.monotonic(), 0
+        self._config, self._store, self._workspace = config, store, folder_identity(config.workspace)
+        self._referee = Referee()
         self._unfinished: tuple[Job, Translation] | None = None  # the turn that it may still be working on
-        self._total_cost = 0.0  # of the conversation, as the engine counts it
+        self._takes_up = first_job is not None and first_job.prompt is None
+        self._enter(resume or str(uuid.uuid4()), blank=resume is None)
+        scratch = Scratch(config.workspace, self.session_id)
+        options = engine_options(config, self.terms, scratch, self._referee.on_call)
+        options.resume, options.session_id = resume, None if resume else self.session_id
+        # Left to itself, a resumed engine takes up a deferred call, yes or no.
+        options.env["CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME"] = "0" if self._takes_up else "1"
+        self._process = Process(options, scratch)
+
+    def _enter(self, session_id: str, *, blank: bool) -> None:
+        self.session_id, self.blank = session_id, blank  # blank: nothing has been said in it
+        self.pending: Approval | None = None  # as its last turn left it
+        self._totals = Totals()
         self._spent = 0.0  # since its start or last clear: what its budget counts
         self._stored_size: int | None = None
 
-    async def ask(self, job: Job, translation: "Translation") -> None:
-        self._unfinished, self.blank, translation.earlier_cost = (job, translation), False, self._total_cost
+    async def ask(self, job: Job, translation: "Translation", patience: float | None) -> None:
+        """`patience` is how long it may take to begin."""
+        self._unfinished, self.blank, translation.earlier = (job, translation), False, self._totals
+        async with asyncio.timeout(patience) as beginning:
+            await self._send(job, translation)
+            async for message in self._process.client.receive_response():
+                if isinstance(message, sdk.SystemMessage) and message.data.get("error_status") == 429:
+                    await asyncio.sleep(TRANSCRIPT_LAG_SECONDS)  # only the transcript tells a spend limit from a rush
+                    translation.diagnose(self._store.api_error(self.session_id, after=self._stored_size or 0))
+                for event in translation.feed(message):
+                    job.emit(event)
+                    if event["type"] == "session_start":
+                        beginning.reschedule(None)
+                if translation.decided:
+                    break
+            else:
+                raise EngineError("It exited in mid-turn.")
+        if translation.cost is not None:
+            self._unfinished, self._referee.job, self.pending = None, None, translation.approval
+            self._totals, self._stored_size = translation.totals, self._store.size(self.session_id)
+            self._turns, self._spent = self._turns + 1, self._spent + translation.cost
+        if self._store.problem():  # the engine says nothing when it cannot write
+            raise Failure("disk_full", "The conversations' disk filled during this turn, which may not be stored.")
+        if job.terms.schema and translation.output is None and not translation.approval:
+            raise Failure("bad_output")  # a model that never gives one is a success to the engine
+
+    async def _send(self, job: Job, translation: "Translation") -> None:
         if job.prompt is not None:
-            await self._client.query(as_text(job.prompt, note_for(job, self.session_id)))
-        elif job.pending and (await self._client.get_server_info() or {}).get("resumes_deferred_tool"):
-            self._approved = job.pending["tool_id"]
+            self._referee.begin(job, self.session_id)
+            await self._process.client.query(as_text(job.prompt, note_for(job, self.session_id)))
+        elif job.pending and self._process.info.get("resumes_deferred_tool"):
+            self._referee.begin(job, self.session_id, approved=job.pending["tool_id"])
             for event in translation.take_up(self.session_id, job.pending):
                 job.emit(event)
         else:
             raise EngineError("It did not find the approved call, and would wait for ever.")
-        self._asked.set()
-        async for message in self._client.receive_response():
-            for event in translation.feed(message):
-                job.emit(event)
-            if translation.decided:
-                break
-        else:
-            raise EngineError("It exited in mid-turn.")
-        if translation.cost is not None:
-            self._unfinished, self.pending = None, translation.approval
-            self._turns += 1
-            self._total_cost += translation.cost
-            self._spent += translation.cost
-            self._stored_size = self._store.size(self.session_id)
-        if job.terms.schema and translation.output is None and not translation.approval:
-            raise Failure("bad_output")  # a model that never gives one is a success to the engine
-
-    async def _before_tool(self, call: Any, tool_id: str | None, _: object) -> sdk.HookJSONOutput:
-        """The engine asks this about every call, and blocks the call if this fails."""
-        try:
-            await self._asked.wait()  # an approved call is taken up as the engine starts
-            job = self._unfinished[0] if self._unfinished else None
-            approved, self._approved = self._approved, None
-            if job is None or approved not in (None, tool_id):
-                return verdict("deny", "Nobody asked for this call.")
-            if refusal := decide(job.mode, call["tool_name"], approved=approved is not None):
-                return refusal
-            if call["tool_name"] not in CHANGE_NOTHING:
-                await job.before_change(self.session_id)
-            return {}  # "allow" would lift the workspace's bounds
-        except Exception:
-            log.exception("bug", extra={"fields": {}})
-            raise
-
-    def _complain(self, line: str) -> None:
-        if self.terms.schema and "--json-schema" in line:
-            self._schema_fault = line.partition("--json-schema")[2]
-        log.warning("engine_stderr", extra={"fields": {"detail": clip(line)}})
 
     async def start(self) -> None:
-        self._scratch.create()
-        if not self.blank and (stored := await asyncio.to_thread(self._store.read, self.session_id)):
-            self._total_cost = stored.cost
         if self._takes_up:
             await asyncio.to_thread(self._store.bring_forward, self.session_id)
-        try:
-            await self._client.connect()
-        except sdk.ClaudeSDKError:
-            if self._schema_fault:
-                raise Failure("bad_schema", f"output_schema{clip(self._schema_fault)}") from None
-            raise
-        info = await self._client.get_server_info() or {}
-        self._pid = info["pid"]
-        if self._config.sandbox and not info["sandbox_enabled"]:
-            raise EngineError("It started without its sandbox.")
-        self._scratch.note_sockets()
+        if not self.blank and (stored := await asyncio.to_thread(self._store.read, self.session_id)):
+            self._totals, self._stored_size = stored.totals, self._store.size(self.session_id)
+        await self._process.start()
         self.started = True
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
         unwanted = self._unwanted()
-        async with asyncio.timeout(CLEAR_SECONDS):
-            await self._client.query("/clear")
-            result = [None, *[message async for message in self._client.receive_response()]][-1]
+        async with asyncio.timeout(ANSWER_SECONDS):
+            await self._process.client.query("/clear")
+            result = [None, *[message async for message in self._process.client.receive_response()]][-1]
         if not isinstance(result, sdk.ResultMessage) or result.is_error or result.session_id == self.session_id:
             raise EngineError("It did not leave its conversation.")
-        if unwanted:
-            self._store.delete(self.session_id)
-        self._scratch.tidy_after(self.session_id)
-        self.session_id, self.blank, self._stored_size, self.pending = result.session_id, True, None, None
-        self._total_cost = self._spent = 0.0
-
-    def worn_out(self) -> bool:
-        """Whether it should serve no more turns. A follow-up is promised half of the budget."""
-        return self._turns >= TURNS_PER_ENGINE or self._spent > self._config.max_budget_usd / 2
-
-    def fit(self) -> bool:
-        """Whether it is alive, has its temp folders, and works in the folder that is now at the workspace's path."""
-        try:
-            os.kill(self._pid, 0)
-        except OSError:
-            return False
-        return self._scratch.whole() and self._workspace == folder_identity(self._config.workspace)
-
-    def up_to_date(self) -> bool:
-        """An engine does not see the turns that another replica adds to its conversation."""
-        return self._stored_size is not None and self._stored_size == self._store.size(self.session_id)
+        self._tidy(unwanted)
+        self._enter(result.session_id, blank=True)
 
     async def close(self) -> None:
-        deadline, unwanted = asyncio.get_running_loop().call_later(EXIT_SECONDS, self._kill), self._unwanted()
-        unfinished, self._unfinished = self._unfinished, None  # from here on, no call is let through
-        self._asked.set()
-        if unfinished:  # merely disconnecting would let the agent work on for five seconds
-            await self._interrupt(*unfinished)
-        with suppress(Exception):
-            await self._client.disconnect()
-        deadline.cancel()
-        await asyncio.to_thread(self._tidy, unwanted)
+        def last_words(message: sdk.Message) -> None:
+            if self._unfinished:
+                job, translation = self._unfinished
+                for event in translation.feed_stopped(message):
+                    job.emit(event)
 
-    async def _interrupt(self, job: Job, translation: "Translation") -> None:
-        async def insist() -> None:
-            for _ in range(INTERRUPTS):  # one that overtakes the prompt stops nothing
-                await self._client.interrupt()
-                await asyncio.sleep(RESULT_SECONDS / INTERRUPTS)
+        unwanted, self._referee.job = self._unwanted(), None
+        # One that is waiting to run an approved call has no turn to interrupt yet, and would go on to a paid one.
+        unasked = self._takes_up and not self._referee.asked.is_set()
+        await self._process.close(last_words if self._unfinished else None, kill=unasked)
+        self._tidy(unwanted)
 
-        async def drain() -> None:
-            # The answer queues behind unread messages, and the SDK leaves a pipe open if any remain.
-            async for message in self._client.receive_response():
-                if isinstance(message, sdk.ResultMessage):
-                    translation.bill(message)
-                elif isinstance(message, sdk.SystemMessage) and message.subtype == "init":  # it began, so it may cost
-                    for event in translation.feed(message):
-                        job.emit(event)
-
-        steps = [asyncio.create_task(insist()), asyncio.create_task(drain())]
-        await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)  # it answers, or it is killed
-        for step in steps:
-            step.cancel()
-        await asyncio.gather(*steps, return_exceptions=True)  # it may be dead
-
-    def _kill(self) -> None:
-        if self._pid:
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
+    def abandon(self) -> None:
+        """Kill it unheard, so that a prompt which it has not yet read cannot begin a second turn."""
+        self._unfinished = None
+        self._process.kill()
 
     def _unwanted(self) -> bool:
         """Whether its conversation is empty or was deleted. Leaving one writes its file all the same."""
         return self.blank or (self._stored_size is not None and self._store.size(self.session_id) is None)
 
     def _tidy(self, unwanted: bool) -> None:
-        if self._config.sandbox:  # its relay outlives a killed engine, listening in that engine's own folder
-            for process in Path("/proc").glob("[0-9]*"):
-                with suppress(OSError):
-                    if b"\0UNIX-LISTEN:%s/" % bytes(self._scratch.own) in (process / "cmdline").read_bytes():
-                        os.kill(int(process.name), signal.SIGKILL)
+        self._process.scratch.tidy_after(self.session_id)
         if unwanted:
             with suppress(OSError):
                 self._store.delete(self.session_id)
-        self._scratch.tidy_after(self._first_id, self.session_id)
-        self._scratch.remove()
 
+    def worn_out(self) -> bool:
+        """Whether it should serve no more turns. A follow-up is promised half of the budget."""
+        return self._turns >= TURNS_PER_ENGINE or self._spent > self._config.max_budget_usd / 2
 
-def decide(mode: Mode, tool_name: str, *, approved: bool) -> sdk.HookJSONOutput | None:
-    """None lets a call run. Neither other answer waits: a deferred call ends the turn, and is stored with it."""
-    if mode == "auto" or approved or tool_name in CHANGE_NOTHING:
-        return None
-    if mode == "approve":
-        return verdict("defer", "The user is asked first.")
-    return verdict("deny", "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer.")
+    def fit(self) -> bool:
+        """Whether it can still run commands, in the folder that is now at the workspace's path."""
+        return self._process.fit() and self._workspace == folder_identity(self._config.workspace)
 
-
-def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutput:
-    return {
-        "hookSpecificOutput": {
-            "hookEventName": "PreToolUse",
-            "permissionDecision": decision,
-            "permissionDecisionReason": reason,
-        }
-    }
+    def up_to_date(self) -> bool:
+        """An engine does not see the turns that another replica adds to its conversation."""
+        return self._stored_size is not None and self._stored_size == self._store.size(self.session_id)
 
 
 def note_for(job: Job, session_id: str) -> str:
@@ -625,20 +565,79 @@ def folder_identity(path: Path) -> tuple[int, int] | None:
     return (status.st_dev, status.st_ino) if stat.S_ISDIR(status.st_mode) else None
 
 
+# --- Deciding tool calls ---
+
+ANSWER_TOOL = "StructuredOutput"  # the engine's own, for an answer that fits a schema
+CHANGE_NOTHING = ("Read", "Glob", "Grep", ANSWER_TOOL)
+
+
+class Referee:
+    """An engine's hook. The engine asks it about every call, and blocks the call if it fails."""
+
+    def __init__(self) -> None:
+        self.job: Job | None = None  # None between turns, so no mode outlasts its own
+        self.asked = asyncio.Event()
+        self._session_id = ""
+        self._approved: str | None = None  # the id of the call that has a yes and has not started
+
+    def begin(self, job: Job, session_id: str, approved: str | None = None) -> None:
+        self.job, self._session_id, self._approved = job, session_id, approved
+        self.asked.set()
+
+    async def on_call(self, call: Any, tool_id: str | None, _: object) -> sdk.HookJSONOutput:
+        try:
+            await self.asked.wait()  # an approved call is taken up as the engine starts
+            approved, self._approved = self._approved, None
+            if self.job is None or approved not in (None, tool_id):
+                return verdict("deny", "Nobody asked for this call.")
+            if refusal := decide(self.job.mode, call["tool_name"], approved=approved is not None):
+                return refusal
+            if call["tool_name"] not in CHANGE_NOTHING:
+                await self.job.before_change(self._session_id)
+            # "allow" would lift the workspace's bounds.
+            return {} if self.job else verdict("deny", "The turn was stopped.")
+        except Exception:
+            log.exception("bug", extra={"fields": {}})
+            raise
+
+
+def decide(mode: Mode, tool_name: str, *, approved: bool) -> sdk.HookJSONOutput | None:
+    """None lets a call run. Neither other answer waits: a deferred call ends the turn, and is stored with it."""
+    if mode == "auto" or approved or tool_name in CHANGE_NOTHING:
+        return None
+    if mode == "approve":
+        return verdict("defer", "The user is asked first.")
+    return verdict("deny", "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer.")
+
+
+def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutput:
+    return {
+        "hookSpecificOutput": {
+            "hookEventName": "PreToolUse",
+            "permissionDecision": decision,
+            "permissionDecisionReason": reason,
+        }
+    }
+
+
 # --- Translation ---
 
 CLIP_CHARS = 2000
 TAIL_CHARS = 500
-RETRY_PATIENCE_MS = 55_000  # all of a turn's waits between model calls
-USAGE_COUNTS = ("input_tokens", "output_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+RETRY_PATIENCE_MS = 55_000  # all the waits for one step
+USAGE_COUNTS = {
+    "input_tokens": "inputTokens",
+    "output_tokens": "outputTokens",
+    "cache_creation_input_tokens": "cacheCreationInputTokens",
+    "cache_read_input_tokens": "cacheReadInputTokens",
+}
 
 # Our own words: the engine's name the model gateway's address, so they go to the log.
 ADVICE: dict[Code, str] = {
     "model_auth": "The model API did not accept the server's credentials. "
-    "Give the server a valid ANTHROPIC_API_KEY or a Claude login, and restart it.",
+    "Give the server a valid ANTHROPIC_API_KEY, and restart it.",
     "model_unavailable": "The model API is overloaded, rate-limited or out of reach. Try again in a minute.",
-    "model_error": "The model API refused the request. Rephrase it or start a new conversation; "
-    "the server's log has the API's reason.",
+    "model_error": "The model API refused the request. The server's log has the API's reason.",
     "max_steps": "The turn used up its steps. Send a follow-up to go on, or raise ANALYST_MAX_STEPS.",
     "max_budget": "The turn used up its budget. Send a follow-up to go on, or raise max_budget_usd "
     "or ANALYST_MAX_BUDGET_USD.",
@@ -650,13 +649,32 @@ ADVICE: dict[Code, str] = {
     "bad_schema": "The engine cannot use output_schema.",
     "bad_output": "The model gave no answer that fits output_schema. Loosen the schema, or ask more plainly.",
     "stale_approval": "That approval is not pending. GET /sessions/ID shows the one that is, if any.",
+    "disk_full": "Conversations cannot be stored. Free some space where CLAUDE_CONFIG_DIR is, or make it writable.",
     "busy": "Every slot is taken. Try again shortly, or raise ANALYST_MAX_CONCURRENCY.",
     "client_left": "The client hung up or stopped reading.",
 }
-MODEL_ERROR_ADVICE = {
-    "billing_error": "The model account is out of credit. Add credit, then try again.",
-    "model_not_found": "The model API does not offer this model to the server's account. Check ANALYST_MODEL.",
-    "max_output_tokens": "The answer outgrew the model's output limit. Ask for less, or for a file.",
+# Failures that no retry cures, known by their status, their kind or their text. The first match wins.
+INCURABLE = {
+    r"^402|billing_error|credit balance": "The model account is out of credit, or its billing failed. "
+    "Add credit or correct the billing details.",
+    r"API usage limits|spend.limit": "The model account has reached its spend limit. Raise it at the provider.",
+    r"disabled organization|organization (has been|is) disabled": "The key's organisation is disabled. "
+    "Give the server another ANTHROPIC_API_KEY, or contact the provider.",
+    r"Unable to connect.*certificate": "The server does not trust the model API's certificate. "
+    "Name its authority's file in NODE_EXTRA_CA_CERTS, and restart the server.",
+    r"model_not_found": "The model API does not offer this model to the server's account. Check ANALYST_MODEL.",
+    r"max_output_tokens": "The answer outgrew the model's output limit. Ask for less, or for a file.",
+    r"^413|prompt is too long": "The conversation is too large for the model. Start a new one, and put data in files.",
+}
+CLOUD_AUTH = (
+    "The server's cloud credentials are missing or expired, or may not use this model. "
+    "Check them and their permissions at the cloud provider, and restart the server."
+)
+DECLINED = "The model declined to answer. Rephrase the question, or start a new conversation."
+LIMITS: dict[str, Code] = {
+    "error_max_turns": "max_steps",
+    "error_max_budget_usd": "max_budget",
+    "error_max_structured_output_retries": "bad_output",
 }
 RETRY_REASONS = {
     None: "The connection to the model failed.",
@@ -665,26 +683,39 @@ RETRY_REASONS = {
 }
 
 
+class Totals(NamedTuple):
+    """What the engine reports: running totals for a conversation, which a resumed engine counts on from."""
+
+    cost: float = 0.0
+    by_model: Mapping[str, Any] = {}
+
+    def tokens(self, name: str) -> int:
+        return sum(usage.get(name, 0) for usage in self.by_model.values())
+
+
 class Translation:
-    """One turn: SDK messages go in one at a time, events come out, and `ending` sums it up."""
+    """One turn: SDK messages go in one at a time, events come out, and `ending` sums it up. It does no I/O."""
 
     def __init__(self) -> None:
         self.session_id: str | None = None  # known once the turn has begun
-        self.earlier_cost = 0.0  # the engine reports a conversation's running total
+        self.earlier: Totals | None = None
+        self.totals = Totals()
         self.cost: float | None = None  # known once the engine has reported
         self.usage = dict.fromkeys(USAGE_COUNTS, 0)
         self.decided = False  # it succeeded or failed, and no later message changes that
         self.failure: Failure | None = None
         self.approval: Approval | None = None
         self.output: dict[str, Any] | None = None
-        self._unnarrated: set[str] = set()  # the ids of calls of ANSWER_TOOL
         self._reply = io.StringIO()  # confirmed prose since the last tool result
+        self._earlier_reply = ""  # the last prose before that
         self._unconfirmed = io.StringIO()  # prose sent as deltas that the engine has not yet kept
+        self._unnarrated: set[str] = set()  # the ids of calls of ANSWER_TOOL
         self._call: Literal["streaming", "cut"] | None = None  # a model call that has not finished
-        self._attempt = 0
-        self._waited_ms = 0
+        self._compacting = False
+        self._attempt = self._waited_ms = 0
         self._key_refused = False
-        self._model_error = ""
+        self._model_error = ""  # its kind
+        self._known_cause: str | None = None  # of a failure to come
 
     def feed(self, message: sdk.Message) -> list[Progress]:
         match message:
@@ -705,8 +736,26 @@ class Translation:
                 from_model = isinstance(message, sdk.AssistantMessage)
                 return [event for block in blocks for event in self._finished(block, from_model)]
             case sdk.SystemMessage(subtype="api_retry"):
-                return self._retrying(message.data.get("error_status"), round(message.data.get("retry_delay_ms", 0)))
+                return self._retrying(message.data)
+            case sdk.SystemMessage(subtype="status"):
+                before, self._compacting = self._compacting, message.data.get("status") == "compacting"
+                return [Compacting(type="compacting")] if self._compacting and not before else []
+            case sdk.SystemMessage(subtype="model_refusal_no_fallback"):
+                self._known_cause = DECLINED
+            case sdk.RateLimitEvent(rate_limit_info=limit):
+                self._known_cause = login_limit(limit.resets_at) if limit.status == "rejected" else None
         return []
+
+    def feed_stopped(self, message: sdk.Message) -> list[Progress]:
+        """Of an engine that is being stopped, only this counts: that the turn had begun, and what it cost."""
+        if isinstance(message, sdk.ResultMessage):
+            self._bill(message)
+        return self.feed(message) if isinstance(message, sdk.SystemMessage) and message.subtype == "init" else []
+
+    def diagnose(self, api_error: str) -> None:
+        """Give up at once on an error that the engine is about to retry in vain."""
+        if advice := incurable(api_error):
+            self._decide(Failure("model_error", advice, clip(api_error)))
 
     def take_up(self, session_id: str, call: Approval) -> list[Progress]:
         """Begin with an approved call. The engine does not announce it again, and reports it before its `init`."""
@@ -724,7 +773,7 @@ class Translation:
         complete = Complete(
             type="complete",
             session_id=self.session_id,
-            reply=self._reply.getvalue(),
+            reply=self._last_prose(),
             files=files,
             usage=self.usage,
             total_cost_usd=self.cost,
@@ -745,9 +794,17 @@ class Translation:
             error["total_cost_usd"] = self.cost
         return error
 
-    def bill(self, result: sdk.ResultMessage) -> None:
-        self.usage = {count: (result.usage or {}).get(count) or 0 for count in USAGE_COUNTS}
-        self.cost = max(0.0, round((result.total_cost_usd or 0.0) - self.earlier_cost, 10))
+    def _bill(self, result: sdk.ResultMessage) -> None:
+        self.totals, earlier = Totals(result.total_cost_usd or 0.0, result.model_usage or {}), self.earlier
+        self.cost = max(0.0, round(self.totals.cost - (earlier.cost if earlier else 0.0), 10))
+        for name, theirs in USAGE_COUNTS.items():
+            # The result's own `usage` leaves out compaction, which the cost includes.
+            growth = self.totals.tokens(theirs) - earlier.tokens(theirs) if earlier else 0
+            self.usage[name] = max(growth, (result.usage or {}).get(name) or 0)
+
+    def _last_prose(self) -> str:
+        reply = self._reply.getvalue()
+        return reply if reply.strip() else self._earlier_reply
 
     def _decide(self, failure: Failure | None) -> None:
         if not self.decided:
@@ -786,7 +843,8 @@ class Translation:
             case sdk.ToolUseBlock():
                 events.append(tool_use_start(block.id, block.name, clip(block.input)))
             case sdk.ToolResultBlock():
-                self._reply, self._attempt, self._key_refused = io.StringIO(), 0, False
+                self._earlier_reply, self._reply = self._last_prose(), io.StringIO()
+                self._attempt, self._waited_ms, self._key_refused = 0, 0, False  # progress renews the allowance
                 events.append(tool_result(block.tool_use_id, block.content, block.is_error))
         return events
 
@@ -795,12 +853,13 @@ class Translation:
         self._reply.write(self._unconfirmed.getvalue())
         self._unconfirmed = io.StringIO()
 
-    def _retrying(self, status: int | None, delay_ms: int) -> list[Progress]:
+    def _retrying(self, retry: dict[str, Any]) -> list[Progress]:
+        status, delay_ms = retry.get("error_status"), round(retry.get("retry_delay_ms", 0))
         self._waited_ms += delay_ms
-        detail = f"Gave up on status {status}, with a retry due in {delay_ms} ms."
-        if status in (401, 403):
-            if self._key_refused:  # one retry lets a Claude login refresh itself; more only hide a wrong key
-                self._decide(Failure("model_auth", detail=detail))
+        detail = f"Gave up on {retry.get('error')}, status {status}, with a retry due in {delay_ms} ms."
+        if status in (401, 403) or retry.get("error") == "cloud_credential_error":
+            if self._key_refused:  # one retry lets credentials refresh themselves; more only hide a wrong key
+                self._decide(Failure("model_auth", CLOUD_AUTH if on_cloud() else None, detail))
             self._key_refused = True
         elif self._waited_ms > RETRY_PATIENCE_MS:
             self._decide(Failure("model_unavailable", detail=detail))
@@ -815,28 +874,31 @@ class Translation:
         return Retry(type="retry", attempt=self._attempt, delay_ms=delay_ms, reason=reason, discard_text=discarded)
 
     def _settle(self, result: sdk.ResultMessage) -> None:
-        self.bill(result)
-        if result.is_error:  # a failed model call still has the subtype "success"
-            code = self._blame(result)
-            advice = MODEL_ERROR_ADVICE.get(self._model_error) if code == "model_error" else None
-            self._decide(Failure(code, advice, clip(result.result or "; ".join(result.errors or []))))
-        elif not self.decided:
+        self._bill(result)
+        if not self.decided:
             call, self.output = result.deferred_tool_use, result.structured_output
             self.approval = approval_of(call.id, call.name, call.input) if call else None
-        self._decide(None)
+            self._decide(self._blame(result) if result.is_error else None)  # a failed call's subtype is "success"
 
-    def _blame(self, result: sdk.ResultMessage) -> Code:
-        if result.subtype == "error_max_turns":
-            return "max_steps"
-        if result.subtype == "error_max_budget_usd":
-            return "max_budget"
-        if result.subtype == "error_max_structured_output_retries":
-            return "bad_output"
-        if self._model_error == "authentication_failed":
-            return "model_auth"
-        if self._model_error in ("rate_limit", "overloaded", "server_error"):
-            return "model_unavailable"
-        return "model_error" if self._model_error else "engine_failed"
+    def _blame(self, result: sdk.ResultMessage) -> Failure:
+        kind, detail = self._model_error, clip(result.result or "; ".join(result.errors or []))
+        if not kind or result.subtype in LIMITS:
+            return Failure(LIMITS.get(result.subtype, "engine_failed"), None, detail)
+        if advice := incurable(f"{result.api_error_status} {kind} {detail}") or self._known_cause:
+            return Failure("model_error", advice, detail)
+        if kind in ("authentication_failed", "cloud_credential_error"):
+            return Failure("model_auth", CLOUD_AUTH if on_cloud() else None, detail)
+        passing = kind in ("rate_limit", "overloaded", "server_error")
+        return Failure("model_unavailable" if passing else "model_error", None, detail)
+
+
+def incurable(words: str) -> str | None:
+    return next((advice for sign, advice in INCURABLE.items() if re.search(sign, words, re.IGNORECASE)), None)
+
+
+def login_limit(resets_at: int | None) -> str:
+    until = f" until {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC" if resets_at else ""
+    return f"The server's Claude login is at its usage limit{until}. Give the server an ANTHROPIC_API_KEY."
 
 
 def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
@@ -871,6 +933,7 @@ def clip(value: Any) -> Any:
 
 
 TITLE_CHARS = 100
+PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
 TAIL_BYTES = 1 << 13
 DEFERRAL_REACH = 1 << 19  # the engine looks for a deferred call in the last 1 MiB only
 # What the engine puts in place of the result of a call that was stopped, or got a no.
@@ -884,7 +947,7 @@ Row = dict[str, Any]  # a line of a transcript
 
 
 class Stored(NamedTuple):
-    cost: float = 0.0  # the total that a resumed engine counts on from
+    totals: Totals = Totals()
     approval: Approval | None = None  # the pending one
 
 
@@ -909,12 +972,14 @@ class Store:
         """What a turn has to know of a conversation, if there is one."""
         with suppress(FileNotFoundError, NotADirectoryError), self._path(session_id).open("rb") as file:
             if self._first_question(file) is not None:
-                cost, call = 0.0, None
+                totals, call = Totals(), None
                 for line in file:
                     answer: list[bytes] = [b'"promptSource"', b'"tool_use_id"'] if call else []
                     for row in rows([line], b'"cost-state"', b'"hook_deferred_tool"', *answer):
-                        cost, call = row.get("totalCostUSD", cost), still_deferred(call, row)
-                return Stored(cost, call if call and not self._receipt(session_id, call).exists() else None)
+                        call = still_deferred(call, row)
+                        if row.get("type") == "cost-state":
+                            totals = Totals(row["totalCostUSD"], row["modelUsage"])
+                return Stored(totals, call if call and not self._receipt(session_id, call).exists() else None)
         return None
 
     def spend(self, session_id: str, call: Approval) -> bool:
@@ -960,6 +1025,25 @@ class Store:
                 bisect.insort(found, summary)
                 stand_ins.pop(summary.session_id, None)
         return sorted([*found, *stand_ins.values()], reverse=True)[:count]
+
+    def api_error(self, session_id: str, after: int) -> str:
+        """The API's own words about the latest failed call, if it is stored past that many bytes."""
+        with suppress(OSError), self._path(session_id).open("rb") as file:
+            file.seek(max(after, file.seek(0, os.SEEK_END) - DEFERRAL_REACH))
+            for row in rows(reversed(file.readlines()), b'"api_error"'):
+                if row.get("subtype") == "api_error":
+                    return str(row["error"].get("message"))
+        return ""
+
+    def problem(self) -> str | None:
+        """Why no conversation could be stored now. An empty file would fit on a full disk."""
+        folder = self._folders()[0]
+        try:
+            with tempfile.TemporaryFile(dir=next(filter(os.path.lexists, [folder, *folder.parents]))) as probe:
+                probe.write(bytes(PROBE_BYTES))
+        except OSError as error:
+            return None if error.errno in (errno.EMFILE, errno.ENFILE) else error.strerror
+        return None
 
     def size(self, session_id: str) -> int | None:
         try:
@@ -1016,7 +1100,7 @@ def rows(lines: Iterable[bytes], *marks: bytes) -> Iterator[Row]:
     """The lines that hold one of the marks. Most of a transcript is not worth parsing."""
     for line in lines:
         if any(mark in line for mark in marks):
-            with suppress(ValueError):  # a killed engine can leave half a line
+            with suppress(ValueError):  # a killed engine can leave half a line, and a seek can land in one
                 yield json.loads(line)
 
 
@@ -1073,6 +1157,175 @@ def config_dir() -> Path:
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
 
 
+# --- An engine's process ---
+
+START_SECONDS = 30
+EXIT_SECONDS = 3  # an engine that has not left by now is killed
+RESULT_SECONDS = 1  # after an interrupt is answered; a prompt that never arrived has no result
+INTERRUPTS = 20  # in that time
+
+
+class Process:
+    """Starts and ends an engine's process, in bounded time whatever state that is in."""
+
+    def __init__(self, options: sdk.ClaudeAgentOptions, scratch: "Scratch") -> None:
+        options.stderr = self._complain
+        self.client, self.scratch = sdk.ClaudeSDKClient(options), scratch
+        self.info: dict[str, Any] = {}
+        self._connecting: asyncio.Task[None] | None = None
+        self._schema_fault: str | None = None
+
+    async def start(self) -> None:
+        self.scratch.create()
+        self._connecting = asyncio.create_task(self.client.connect())  # cancelled, it waits 10 s for a frozen engine
+        if not (await asyncio.wait([self._connecting], timeout=START_SECONDS))[0]:
+            raise EngineError(f"It did not start in {START_SECONDS} s.")
+        if self._schema_fault and self._connecting.exception():
+            raise Failure("bad_schema", f"output_schema{clip(self._schema_fault)}")
+        self._connecting.result()
+        self.info = await self.client.get_server_info() or {}
+        if self.client.options.sandbox and not self.info["sandbox_enabled"]:
+            raise EngineError("It started without its sandbox.")
+        self.scratch.note_sockets()
+
+    async def close(self, last_words: Callable[[sdk.Message], None] | None, *, kill: bool) -> None:
+        """With `last_words` it is interrupted first: merely disconnecting would let it work on for five seconds."""
+        deadline = asyncio.get_running_loop().call_later(EXIT_SECONDS, self.kill)
+        with suppress(Exception):
+            if self._connecting:
+                await self._connecting
+            if kill:
+                self.kill()
+            if last_words:
+                await self._interrupt(last_words)
+        with suppress(Exception):
+            await self.client.disconnect()
+        deadline.cancel()
+        await asyncio.to_thread(self.scratch.remove)
+
+    async def _interrupt(self, last_words: Callable[[sdk.Message], None]) -> None:
+        async def insist() -> None:
+            for _ in range(INTERRUPTS):  # one that overtakes the prompt stops nothing
+                await self.client.interrupt()
+                await asyncio.sleep(RESULT_SECONDS / INTERRUPTS)
+
+        async def drain() -> None:
+            # The answer queues behind unread messages, and the SDK leaves a pipe open if any remain.
+            async for message in self.client.receive_response():
+                last_words(message)
+
+        steps = [asyncio.create_task(insist()), asyncio.create_task(drain())]
+        await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)  # it answers, or it is killed
+        for step in steps:
+            step.cancel()
+        await asyncio.gather(*steps, return_exceptions=True)  # it may be dead
+
+    def fit(self) -> bool:
+        return self._running() is not None and self.scratch.whole()
+
+    def kill(self) -> None:
+        if process := self._running():
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
+
+    def _running(self) -> Any:
+        """The SDK has no public way to the process of an engine that does not answer."""
+        process = getattr(self.client._transport, "_process", None)
+        return process if process and process.returncode is None else None
+
+    def _complain(self, line: str) -> None:
+        if self.client.options.output_format and "--json-schema" in line:
+            self._schema_fault = line.partition("--json-schema")[2]
+        log.warning("engine_stderr", extra={"fields": {"detail": clip(line)}})
+
+
+class Scratch:
+    """An engine's temp folders.
+
+    Their root has one path for every engine of a workspace, across restarts. The engine names it in an 8 KB note on
+    the sandbox, and adds that note to a conversation again, for good, whenever it differs.
+    """
+
+    def __init__(self, workspace: Path, first_session_id: str) -> None:
+        self._workspace, self._first_session_id, name = workspace, first_session_id, secrets.token_hex(4)
+        self._root = temp_root(workspace)
+        self._writable = self._root / f"claude-{os.getuid()}"  # the only part that a sandboxed command can write
+        self._own, self._for_commands = self._root / "own" / name, self._writable / f"tmp-{name}"
+        self._needed = [self._for_commands, self._own / "env"]
+        self._lock: int | None = None
+
+    def variables(self) -> dict[str, str]:
+        paths = {
+            "TMPDIR": self._own,
+            "CLAUDE_CODE_TMPDIR": self._root,
+            "CLAUDE_ENV_FILE": self._own / "env",
+            "XDG_CACHE_HOME": self._writable / "cache",  # or every chart comes with complaints about a read-only cache
+            "MPLCONFIGDIR": self._for_commands / "matplotlib",
+        }
+        return {name: str(path) for name, path in paths.items()}
+
+    def hidden_in(self, sandbox: sdk.SandboxSettings) -> sdk.SandboxSettings:
+        files = sandbox["filesystem"].copy()
+        private = [self._own.parent, self._root / "cc-socks", *self._outputs()]
+        files["denyRead"] = [*files["denyRead"], *map(str, private)]
+        return {**sandbox, "filesystem": files}
+
+    def create(self) -> None:
+        self._root.mkdir(0o700, exist_ok=True)
+        self._lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        if os.fstat(self._lock).st_uid != os.getuid():
+            raise EngineError(f"Another user owns {self._root}. Remove it, or set TMPDIR.")
+        fcntl.flock(self._lock, fcntl.LOCK_SH)  # for `remove_temp_root`; systemd's cleaner honours it too
+        for folder in (self._writable, self._for_commands, self._own.parent, self._own):
+            folder.mkdir(0o700, exist_ok=True)
+        # Or every engine's commands would share one TMPDIR, and overwrite each other's drafts.
+        (self._own / "env").write_text(f"export TMPDIR={shlex.quote(str(self._for_commands))}\n")
+
+    def note_sockets(self) -> None:
+        self._needed += self._own.glob("*.sock")
+
+    def whole(self) -> bool:
+        """An engine outlives a temp cleaner, and then fails every command."""
+        return all(map(os.path.exists, self._needed))
+
+    def tidy_after(self, session_id: str) -> None:
+        """Empty folders only, since another replica may be running a command in the same conversation."""
+        for outputs in self._outputs():
+            for name in ("tasks", "started", ""):
+                with suppress(OSError):
+                    (outputs / session_id / name).rmdir()
+
+    def remove(self) -> None:
+        for process in Path("/proc").glob("[0-9]*"):  # the sandbox's relay outlives a killed engine
+            with suppress(OSError):
+                if b"\0UNIX-LISTEN:%s/" % bytes(self._own) in (process / "cmdline").read_bytes():
+                    os.kill(int(process.name), signal.SIGKILL)
+        self.tidy_after(self._first_session_id)
+        for folder in (self._own, self._for_commands, *self._writable.glob("fswatch-probe-*")):
+            shutil.rmtree(folder, ignore_errors=True)
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def _outputs(self) -> list[Path]:
+        """Where engines keep the output of running commands, in the SDK's spelling and in their own."""
+        real = os.path.realpath(self._workspace)
+        by_utf16_units = re.sub("[^a-zA-Z0-9]", lambda odd: "--" if odd[0] > "\uffff" else "-", real)
+        return [self._writable / name for name in sorted({sdk.project_key_for_directory(real), by_utf16_units})]
+
+
+def temp_root(workspace: Path) -> Path:
+    digest = hashlib.sha256(b"%d %s" % (os.getuid(), bytes(workspace))).hexdigest()
+    return Path(tempfile.gettempdir(), f"analyst-{digest[:8]}")
+
+
+def remove_temp_root(workspace: Path) -> None:
+    """Unless another server's engines are using it."""
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, lock := os.open(temp_root(workspace), os.O_RDONLY | os.O_DIRECTORY))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(temp_root(workspace), ignore_errors=True)
+
+
 # --- Options and the sandbox ---
 
 # The permission rule that each tool needs. Reading the workspace needs none, and has to stay without: a bare
@@ -1106,10 +1359,10 @@ ENGINE_DEFAULTS = {
 ENGINE_VARIABLES = {
     "ANALYST_TOKEN": "",  # the engine inherits our environment, and Bash inherits the engine's
     "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",  # or after a cd, Write is confined to that folder
-    "CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME": "1",  # or a resumed engine takes up a call that has had no yes
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",  # or one conversation's notes reach the next
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # or a turn can end twice
     "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",  # or a refused answer is streamed twice
+    "CLAUDE_CODE_DISABLE_REFUSAL_FALLBACK": "1",  # or another model's answer is joined to it
     "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",  # or it runs git, unconfined, on a repository that Bash can plant
     # The agent has no use for these three, and each clear would load them again.
     "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": "1",
@@ -1119,6 +1372,12 @@ ENGINE_VARIABLES = {
 ENGINE_SETTINGS = {
     "crossSessionInbound": "refuse",  # or another Claude session on this machine could start a turn
     "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in ("agents-md", "plugin-authoring", "verbs")},
+}
+# For a cloud provider, the engine maps an older model by its dated name only.
+DATED_NAMES = {
+    "claude-haiku-4-5": "claude-haiku-4-5-20251001",
+    "claude-sonnet-4-5": "claude-sonnet-4-5-20250929",
+    "claude-opus-4-5": "claude-opus-4-5-20251101",
 }
 
 
@@ -1136,7 +1395,7 @@ class EngineConfig:
 
 
 def engine_options(
-    config: EngineConfig, terms: Terms, scratch: "Scratch", before_tool: sdk.HookCallback, stderr: Callable[[str], None]
+    config: EngineConfig, terms: Terms, scratch: Scratch, on_call: sdk.HookCallback
 ) -> sdk.ClaudeAgentOptions:
     env = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()} | ENGINE_VARIABLES
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # our Python has pandas
@@ -1151,7 +1410,7 @@ def engine_options(
         cwd=config.workspace,
         # Naming it again pushes the engine's first session id off the end of its note on the sandbox. See Scratch.
         add_dirs=[config.workspace],
-        model=config.model,
+        model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
         # A snapshot would double each transcript, and hold old conversations to an old prompt.
         system_prompt={"type": "custom", "prompt": config.system_prompt, "snapshot": False},
         tools=list(config.tools),
@@ -1159,95 +1418,26 @@ def engine_options(
         permission_mode="dontAsk",  # bypassPermissions refuses to run as root, and would confine nothing
         setting_sources=[],  # or hooks and CLAUDE.md that one request writes take effect in the next
         strict_mcp_config=True,
-        extra_args={"safe-mode": None},  # nor does it look for skills, plugins or styles
+        extra_args={
+            "safe-mode": None,  # nor does it look for skills, plugins or styles
+            "thinking-display": "summarized",  # or thinking comes back empty, and is billed all the same
+        },
         # The engine lets its file tools read every stored conversation of the workspace.
         settings=json.dumps(ENGINE_SETTINGS | {"permissions": {"deny": [f"Read(/{config_pattern}/**)"]}}),
         sandbox=config.sandbox and scratch.hidden_in(config.sandbox),
-        hooks={"PreToolUse": [sdk.HookMatcher(hooks=[before_tool], timeout=3600, on_failure="block")]},
+        hooks={"PreToolUse": [sdk.HookMatcher(hooks=[on_call], timeout=3600, on_failure="block")]},
         max_turns=config.max_steps,
         max_budget_usd=terms.budget_usd or config.max_budget_usd,
         output_format=terms.schema and {"type": "json_schema", "schema": terms.schema},
         include_partial_messages=True,
         max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
         env=env,
-        stderr=stderr,
     )
 
 
-class Scratch:
-    """An engine's temp folders.
-
-    Their root has one path for every engine of a workspace, across restarts. The engine names it in an 8 KB note on
-    the sandbox, and adds that note to a conversation again, for good, whenever it differs.
-    """
-
-    def __init__(self, workspace: Path) -> None:
-        self._workspace, name = workspace, secrets.token_hex(4)
-        digest = hashlib.sha256(b"%d %s" % (os.getuid(), bytes(workspace))).hexdigest()
-        self._root = Path(tempfile.gettempdir(), f"analyst-{digest[:8]}")
-        self._writable = self._root / f"claude-{os.getuid()}"  # the only part that a sandboxed command can write
-        self.own, self._for_commands = self._root / "own" / name, self._writable / f"tmp-{name}"
-        self._needed = [self._for_commands, self.own / "env"]
-        self._lock: int | None = None
-
-    def variables(self) -> dict[str, str]:
-        paths = {
-            "TMPDIR": self.own,
-            "CLAUDE_CODE_TMPDIR": self._root,
-            "CLAUDE_ENV_FILE": self.own / "env",
-            "XDG_CACHE_HOME": self._writable / "cache",  # or every chart comes with complaints about a read-only cache
-            "MPLCONFIGDIR": self._for_commands / "matplotlib",
-        }
-        return {name: str(path) for name, path in paths.items()}
-
-    def hidden_in(self, sandbox: sdk.SandboxSettings) -> sdk.SandboxSettings:
-        """Hides the engines' sockets, and the folder that holds the output of their running commands."""
-        real = os.path.realpath(self._workspace)
-        in_utf16 = re.sub("[^a-zA-Z0-9]", lambda odd: "--" if odd[0] > "\uffff" else "-", real)  # the engine's spelling
-        outputs = [self._writable / name for name in sorted({sdk.project_key_for_directory(real), in_utf16})]
-        files = sandbox["filesystem"].copy()
-        files["denyRead"] = [*files["denyRead"], *map(str, [self.own.parent, self._root / "cc-socks", *outputs])]
-        return {**sandbox, "filesystem": files}
-
-    def create(self) -> None:
-        self._root.mkdir(0o700, exist_ok=True)
-        self._lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        if os.fstat(self._lock).st_uid != os.getuid():
-            raise EngineError(f"Another user owns {self._root}. Remove it, or set TMPDIR.")
-        fcntl.flock(self._lock, fcntl.LOCK_SH)  # for `remove_root`; systemd's cleaner honours it too
-        for folder in (self._writable, self._for_commands, self.own.parent, self.own):
-            folder.mkdir(0o700, exist_ok=True)
-        # Or every engine's commands would share one TMPDIR, and overwrite each other's drafts.
-        (self.own / "env").write_text(f"export TMPDIR={shlex.quote(str(self._for_commands))}\n")
-
-    def note_sockets(self) -> None:
-        self._needed += self.own.glob("*.sock")
-
-    def whole(self) -> bool:
-        """An engine outlives a temp cleaner, and then fails every command."""
-        return all(map(os.path.exists, self._needed))
-
-    def tidy_after(self, *session_ids: str) -> None:
-        """Empty folders only, since another replica may be running a command in the same conversation."""
-        for session_id in session_ids:
-            for folder in self._writable.glob(f"-*/{session_id}"):
-                for empty in (folder / "tasks", folder / "started", folder):
-                    with suppress(OSError):
-                        empty.rmdir()
-
-    def remove(self) -> None:
-        for folder in (self.own, self._for_commands, *self._writable.glob("fswatch-probe-*")):
-            shutil.rmtree(folder, ignore_errors=True)
-        if self._lock is not None:
-            os.close(self._lock)
-
-    def remove_root(self) -> None:
-        """Unless another server's engines are using it."""
-        with suppress(OSError):
-            self._lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(self._root, ignore_errors=True)
-        self.remove()
+def on_cloud() -> bool:
+    flags = (os.environ.get(f"CLAUDE_CODE_USE_{name}", "") for name in ("BEDROCK", "VERTEX"))
+    return any(flag.strip().lower() in ("1", "true", "yes", "on") for flag in flags)
 
 
 class NoSandbox(Exception):

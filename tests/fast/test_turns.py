@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,7 @@ from translator import Failure, Stored
 
 class FakePool:
     def __init__(self):
-        self.messages, self.jobs = asyncio.Queue(), []
+        self.messages, self.jobs, self.store = asyncio.Queue(), [], SimpleNamespace(problem=lambda: None)
 
     def play(self, *messages):
         for message in messages:
