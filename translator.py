@@ -1354,6 +1354,7 @@ ENGINE_DEFAULTS = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # no telemetry, and no remote flags that change its behaviour
     "BASH_MAX_OUTPUT_LENGTH": "150000",  # its most; a failing command's last lines are lost past this
     "PYTHONUNBUFFERED": "1",  # or a script that times out loses its prints
+    "BUN_GC_TIMER_DISABLE": "1",  # collecting on a timer as well costs an eighth of a turn's CPU, and slows follow-ups
     "MIMALLOC_PURGE_DELAY": "-1",  # an idle engine that gives its memory back takes a tenth longer to answer
 }
 ENGINE_VARIABLES = {
