@@ -3,7 +3,8 @@ FROM ${BASE}
 
 # tini reaps the zombies that the sandbox leaves to PID 1.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends bubblewrap ca-certificates python3 python3-venv socat tini \
+ && apt-get install --yes --no-install-recommends \
+      bubblewrap ca-certificates fonts-wqy-microhei poppler-utils python3 python3-venv socat tini \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 1000 --create-home --shell /bin/bash analyst \
  && install -d -o analyst -g analyst /data
@@ -12,6 +13,10 @@ COPY pyproject.toml constraints.txt README.md service.py translator.py /tmp/sour
 RUN python3 -m venv /opt/venv \
  && /opt/venv/bin/pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[analysis]' \
  && rm -rf /tmp/source
+# Chinese, Japanese and Korean labels. In matplotlib's defaults, so that an operator's own style keeps the fallback.
+RUN defaults=$(echo /opt/venv/lib/python3*/site-packages/matplotlib/mpl-data/matplotlibrc) \
+ && sed -i 's/^#font.family: .*/#font.family: sans-serif, WenQuanYi Micro Hei/' "$defaults" \
+ && grep -q WenQuanYi "$defaults"
 COPY workspace/products.csv workspace/sales.csv workspace/stores.csv /opt/sample/
 
 ENV PATH=/opt/venv/bin:$PATH LANG=C.UTF-8 ANALYST_WORKSPACE=/data/workspace CLAUDE_CONFIG_DIR=/data/claude

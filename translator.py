@@ -463,12 +463,20 @@ class Engine:
                 raise EngineError("It exited in mid-turn.")
         if translation.cost is not None:
             self._unfinished, self._referee.job, self.pending = None, None, translation.approval
-            self._totals, self._stored_size = translation.totals, self._store.size(self.session_id)
-            self._turns, self._spent = self._turns + 1, self._spent + translation.cost
-        if self._store.problem():  # the engine says nothing when it cannot write
-            raise Failure("disk_full", "The conversations' disk filled during this turn, which may not be stored.")
-        if job.terms.schema and translation.output is None and not translation.approval:
-            raise Failure("bad_output")  # a model that never gives one is a success to the engine
+            self._totals, self._turns, self._spent = translation.totals, self._turns + 1, self._spent + translation.cost
+        if translation.failure is None:
+            await self._confirm_stored(translation.last_message_id)
+            if job.terms.schema and translation.output is None and not translation.approval:
+                raise Failure("bad_output")  # a model that never gives one is a success to the engine
+
+    async def _confirm_stored(self, last_message_id: str | None) -> None:
+        """An engine that cannot write says nothing, and does not try again."""
+        for pause in (0, TRANSCRIPT_LAG_SECONDS):
+            await asyncio.sleep(pause)
+            if size := await asyncio.to_thread(self._store.whole, self.session_id, self._stored_size, last_message_id):
+                self._stored_size = size
+                return
+        raise Failure("disk_full", "This turn was not stored whole. Free some space where CLAUDE_CONFIG_DIR is.")
 
     async def _send(self, job: Job, translation: "Translation") -> None:
         if job.prompt is not None:
@@ -706,6 +714,7 @@ class Translation:
         self.failure: Failure | None = None
         self.approval: Approval | None = None
         self.output: dict[str, Any] | None = None
+        self.last_message_id: str | None = None
         self._reply = io.StringIO()  # confirmed prose since the last tool result
         self._earlier_reply = ""  # the last prose before that
         self._unconfirmed = io.StringIO()  # prose sent as deltas that the engine has not yet kept
@@ -733,7 +742,8 @@ class Translation:
             case sdk.AssistantMessage(error=str(kind)):
                 self._model_error = kind  # its text is the engine's complaint, not the model's prose
             case sdk.AssistantMessage(content=blocks) | sdk.UserMessage(content=list(blocks)):
-                from_model = isinstance(message, sdk.AssistantMessage)
+                if (from_model := isinstance(message, sdk.AssistantMessage)) and blocks:
+                    self.last_message_id = message.uuid
                 return [event for block in blocks for event in self._finished(block, from_model)]
             case sdk.SystemMessage(subtype="api_retry"):
                 return self._retrying(message.data)
@@ -1025,6 +1035,16 @@ class Store:
                 bisect.insort(found, summary)
                 stand_ins.pop(summary.session_id, None)
         return sorted([*found, *stand_ins.values()], reverse=True)[:count]
+
+    def whole(self, session_id: str, after: int | None, last_message_id: str | None) -> int | None:
+        """The file's size, if it has that message, and each row past `after` bytes has the row that it follows."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            text = self._path(session_id).read_bytes()
+            new = list(rows(text[after:].splitlines(), b'"parentUuid"'))
+            older = {last_message_id, *(row.get("parentUuid") for row in new)} - {row.get("uuid") for row in new}
+            if new and all(text.rfind(f'"uuid":"{each}"'.encode(), 0, after or 0) >= 0 for each in older if each):
+                return len(text)
+        return None
 
     def api_error(self, session_id: str, after: int) -> str:
         """The API's own words about the latest failed call, if it is stored past that many bytes."""

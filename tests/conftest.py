@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 from hypothesis import settings
 
@@ -16,7 +18,7 @@ def checked_lab():
         yield lab
         lab.close()
         for server in lab.servers:
-            assert "Traceback" not in server.log(), server.log()
+            assert server.has_planted_bug or "Traceback" not in server.log(), server.log()
 
 
 @pytest.fixture
@@ -33,7 +35,9 @@ def shared_lab():
 @pytest.fixture(scope="session")
 def server(shared_lab):
     """One service for the tests that leave it as they found it."""
-    return shared_lab.start(ANALYST_WARM_ENGINES=2, CLAUDE_CODE_MAX_RETRIES=2, ANALYST_MAX_UPLOAD_BYTES=1_000_000)
+    return shared_lab.start(
+        ANALYST_WARM_ENGINES=2, ANALYST_MAX_CONCURRENCY=4, CLAUDE_CODE_MAX_RETRIES=2, ANALYST_MAX_UPLOAD_BYTES=1_000_000
+    )
 
 
 @pytest.fixture
@@ -48,3 +52,16 @@ def sandbox():
         translator.bubblewrap_mounts_proc()
     except translator.NoSandbox as reason:
         pytest.skip(f"no sandbox: {reason}")
+
+
+@pytest.fixture
+def folder(shared_lab):
+    """A new folder in the shared workspace."""
+    path = shared_lab.workspace / uuid.uuid4().hex
+    path.mkdir()
+    return path
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

@@ -9,8 +9,36 @@ import sys
 import tempfile
 import time
 
-from tests.demo.answers import QUESTIONS
+from tests.demo.answers import CHART, MARCH, QUESTIONS
 from tests.support.offline import BIN, PROJECT, environment, listening, offline_model
+
+SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}, "revenue": {"type": "number"}}}
+
+
+def lines_to_paste(host, auth):
+    def ask(**fields):
+        return f"  curl -N {host}/chat{auth} -d '{json.dumps(fields)}'"
+
+    def then(reply):
+        return f"  jq '{{session_id, {reply}}}' <<<\"$last\" | curl -N {host}/chat{auth} -d @-"
+
+    def keep(**fields):
+        body = json.dumps(fields | {"stream": False})
+        return f"  last=$(curl -s {host}/chat{auth} -d '{body}'); jq . <<<\"$last\""
+
+    return "\n".join(
+        [
+            *(ask(message=question) for question in QUESTIONS),
+            "\nAn approval, then a yes (with jq):\n",
+            keep(message=MARCH, mode="approve"),
+            then("approve: .approval.approval_id"),
+            "\nA plan, then go:\n",
+            keep(message=CHART, mode="plan"),
+            then('message: "Go ahead."'),
+            "\nAn answer in JSON:\n",
+            ask(message=MARCH, stream=False, output_schema=SCHEMA),
+        ]
+    )
 
 
 def main():
@@ -32,8 +60,7 @@ def main():
             time.sleep(0.05)
         if service.poll() is None:
             print("\nThe model is scripted; everything else is real. In another terminal, paste one of these:\n")
-            for question in QUESTIONS:
-                print(f"  curl -N localhost:{port}/chat{auth} -d '{json.dumps({'message': question})}'")
+            print(lines_to_paste(f"localhost:{port}", auth))
             print("\nCtrl-C stops the demo.\n", flush=True)
         return service.wait()
 

@@ -1,6 +1,7 @@
 """The sample questions that the offline model knows. It runs a fixed command and reports what came back."""
 
 import re
+from typing import NamedTuple
 
 PACE = 0.04
 MARCH, WEEKENDS, CHART = QUESTIONS = (
@@ -25,7 +26,7 @@ for category, revenue in totals.items():
     print(f"{revenue:.2f} {category}")
 END"""
 DRAW = """\
-mkdir -p out && python3 - "$(mktemp -d out/monthly-XXXX)" <<'END'
+mkdir -p $OUT && python3 - $OUT <<'END'
 import sys
 import pandas as pd
 folder = sys.argv[1]
@@ -38,6 +39,22 @@ print(folder)
 for store, revenue in table.sum().sort_values(ascending=False).items():
     print(f"{revenue:.2f} {store}")
 END"""
+
+
+PLAN = (
+    "1. Read sales.csv and join the table that has the names.\n2. Add up the revenue.\n3. Report it. Shall I go ahead?"
+)
+
+
+class Conversation(NamedTuple):
+    prompts: list[str]
+    results: list[list[dict]]  # since the last prompt: a list for each step
+    note: str  # what the service added to that prompt
+    tools: list[str]
+
+    @property
+    def folder(self):
+        return found[0] if (found := re.search("out/[0-9a-f-]{36}", self.note)) else "out/untold"
 
 
 def ranking(lines):
@@ -87,15 +104,35 @@ def text_of(result):
     return text.partition("<system-reminder>")[0].strip()
 
 
-def reply(prompt, results):
+def as_json(output):
+    """The top of a ranking, in the shape of the demo's schema."""
+    revenue, name = output[-1][0].split(" ", 1)
+    return {"tools": [["StructuredOutput", {"name": name, "revenue": float(revenue)}]]}
+
+
+def reply(conversation):
     """The offline model's next step."""
+    step = next_step(conversation) | {"pace": PACE}
+    for _, arguments in step.get("tools", []):
+        if "command" in arguments:
+            arguments["command"] = arguments["command"].replace("$OUT", conversation.folder)
+    return step
+
+
+def next_step(conversation):
+    *earlier, prompt = conversation.prompts
+    if earlier and re.match(r"\W*(go|yes|ok)\b", prompt, re.I):
+        prompt = earlier[-1]
     answer = next((answer for words, answer in ANSWERS if all(re.search(each, prompt, re.I) for each in words)), None)
     if answer is None:
-        return {"text": CANNOT, "pace": PACE}
-    returned = [step[0] for step in results]
+        return {"text": "Then I will leave it." if "said no" in conversation.note else CANNOT}
+    if "plan" in conversation.note:
+        return {"text": PLAN}
+    returned = [step[0] for step in conversation.results]
     if not any(result.get("is_error") for result in returned):
+        outputs = [text_of(result).splitlines() for result in returned]
         try:
-            return answer([text_of(result).splitlines() for result in returned]) | {"pace": PACE}
+            return as_json(outputs) if outputs and "StructuredOutput" in conversation.tools else answer(outputs)
         except ValueError:
             pass
-    return {"text": f"My script needs the sample data, and its command gave:\n{text_of(returned[-1])}", "pace": PACE}
+    return {"text": f"My script needs the sample data and the demo's schema. It got:\n{text_of(returned[-1])}"}

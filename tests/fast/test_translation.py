@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.grammar import Story
 from tests.support.messages import INIT, api_retry, cut_call, result, said, tool_call, whole_call
-from translator import Translation, clip
+from translator import Totals, Translation, clip
 
 
 def tell(*messages, turn=None):
@@ -27,7 +27,7 @@ def test_prose_is_sent_once_and_the_reply_is_what_follows_the_last_tool():
 
 def test_cost_is_the_turns_share_of_the_running_total():
     turn = Translation()
-    turn.earlier_cost = 0.1
+    turn.earlier = Totals(0.1)
     assert tell(INIT, result(cost=0.3), turn=turn).ending["total_cost_usd"] == 0.2
 
 
@@ -111,7 +111,7 @@ def messages_for(calls):
 def test_whatever_is_cut_the_client_ends_up_with_exactly_the_kept_prose(calls):
     story = tell(*messages_for(calls))
     answers = ["".join(answer) for _, answer, _ in calls]
-    assert (story.prose, story.ending["reply"]) == ("".join(answers), answers[-1])
+    assert (story.prose, story.ending["reply"]) == ("".join(answers), ["", *filter(str.strip, answers)][-1])
     assert len(story.of("retry")) == sum(len(failures) for failures, _, _ in calls)
 
 
@@ -126,3 +126,13 @@ def test_clipping_keeps_2000_characters_and_counts_the_rest(unit, length):
     text = (unit * length)[:length]
     expected = text if length <= 2000 else f"{text[:2000]}\n… clipped {length - 2000} chars"
     assert clip({"a": [text, 5, None, {"b": text}]}) == {"a": [expected, 5, None, {"b": expected}]}
+
+
+def test_progress_renews_the_allowance_for_retries():
+    slow_step = [api_retry(429, 25_000), api_retry(429, 25_000), *tool_call()]
+    assert tell(INIT, *slow_step * 4, result()).outcome == "complete"
+
+
+def test_a_clipped_result_keeps_its_end():
+    (event,) = tell(INIT, *tool_call("x" * 5000 + "Total: 7"), result()).of("tool_result")
+    assert event["tail"] == "x" * 492 + "Total: 7"

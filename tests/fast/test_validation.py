@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from service import Question, Refusal, Settings, frame
+from service import FIELDS, Question, Refusal, Settings, frame
 
 any_text = st.text(st.characters(exclude_categories=()))
 scalars = st.none() | st.booleans() | st.floats() | st.integers() | any_text | st.uuids().map(str)
@@ -22,14 +22,14 @@ def refusal(raw):
     return caught.value.code, caught.value.message
 
 
-@given(st.binary() | st.dictionaries(st.sampled_from(["message", "stream", "session_id", "x"]), values) | values)
+@given(st.binary() | st.dictionaries(st.sampled_from([*FIELDS, "x"]), values) | values)
 def test_any_body_is_a_sound_question_or_a_refusal(body):
     try:
         question = Question.parse(body if isinstance(body, bytes) else json.dumps(body).encode())
     except Refusal as error:
         assert error.response().status_code in (400, 422)  # noqa: PT017
     else:
-        assert question.message.strip() and isinstance(question.stream, bool)
+        assert (question.approve or question.message.strip()) and isinstance(question.stream, bool)
         assert question.session_id is None or str(uuid.UUID(question.session_id)) == question.session_id
 
 
@@ -56,6 +56,16 @@ def test_a_body_saved_on_windows_reads_the_same(text, encoding):
         ({"message": "hi", "sessionId": "x"}, "invalid", "sessionId"),
         ({"message": "hi", "session_id": ""}, "invalid", "session_id"),
         ({"message": "hi", "session_id": "../../x"}, "invalid", "UUID"),
+        ({"message": "hi", "detach": "yes"}, "invalid", "detach:=true"),
+        ({"message": "hi", "mode": "ask"}, "invalid", '"plan"'),
+        ({"approve": "toolu_1"}, "invalid", "session_id"),
+        ({"approve": True, "session_id": str(uuid.UUID(int=1))}, "invalid", "approval_id"),
+        ({"approve": "a", "session_id": str(uuid.UUID(int=1)), "mode": "plan"}, "invalid", "plan"),
+        ({"approve": "a", "session_id": str(uuid.UUID(int=1)), "message": "Yes"}, "invalid", "no message"),
+        ({"message": "hi", "output_schema": '{"type": "object"}'}, "invalid", "not in quotes"),
+        ({"message": "hi", "output_schema": {"type": "array"}}, "invalid", '"object"'),
+        pytest.param({"message": "hi", "output_schema": {"type": "object", "title": "x" * 65536}}, "invalid", "64 KB"),
+        *[({"message": "hi", "max_budget_usd": bad}, "invalid", "above 0") for bad in (0, True, "1", float("nan"))],
     ],
 )
 def test_a_refusal_names_the_cause(body, code, cure):
@@ -128,3 +138,15 @@ def test_a_bad_setting_stops_the_start_with_one_line_that_names_it(assignment):
 def test_no_setting_gives_a_traceback(name, value):
     with suppress(SystemExit):
         assert isinstance(Settings.read({f"ANALYST_{name.upper()}": value}), Settings)
+
+
+@pytest.mark.parametrize("key", ["", "k" * 256])
+def test_a_key_has_a_limit(key):
+    with pytest.raises(Refusal, match="Idempotency-Key"):
+        Question.parse(b'{"message": "hi"}', key)
+
+
+def test_a_retry_may_spell_its_fields_differently():
+    first = Question.parse(b'{"message": "hi", "mode": "Plan ", "max_budget_usd": 1}')
+    retry = Question.parse(b'{"max_budget_usd": 1.0, "stream": false, "message": "hi", "mode": "plan"}')
+    assert first.fingerprint() == retry.fingerprint() != Question("hi").fingerprint()

@@ -1,6 +1,7 @@
 """The ways to start it, and the load test."""
 
 import csv
+import json
 import shlex
 import signal
 import subprocess
@@ -10,10 +11,13 @@ import psutil
 import pytest
 
 import service
+from tests.demo.__main__ import lines_to_paste
+from tests.demo.answers import QUESTIONS
 from tests.support.client import Client
 from tests.support.lab import eventually, free_port
+from tests.support.manual import program
 from tests.support.offline import BIN
-from tests.support.offline_model import script
+from tests.support.offline_model import bash, script
 from tests.tools.load import locust
 
 
@@ -61,3 +65,26 @@ def test_locust_counts_an_error_ending_as_a_failure_and_a_503_apart(lab, start):
         failed = {row["Name"]: row["Failure Count"] != "0" for row in csv.DictReader(file) if row["Type"]}
     assert failed == {"first event": False, "first text": False, "refused (503)": False, "whole turn": True}
     assert done.returncode == 1 and b"model_error" in done.stderr
+
+
+def test_the_app_serves_a_turn_under_a_test_client_and_ends_a_detached_one(lab):
+    code = f"""
+import service
+from starlette.testclient import TestClient
+with TestClient(service.app) as client:
+    print(client.post("/chat", json={{"message": {script({"text": "Fine."})!r}, "stream": False}}).json()["reply"])
+    client.post("/chat", json={{"message": {script(bash("sleep 99"))!r}, "stream": False, "detach": True}})"""
+    env = lab.environment(ANALYST_ALLOW_ANONYMOUS="true", ANALYST_SHUTDOWN_SECONDS=0, ANALYST_WARM_ENGINES=1)
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=60)
+    assert done.stdout == "Fine.\n" and '"outcome": "shutting_down"' in done.stderr
+    eventually(lambda: not lab.processes())
+
+
+def test_the_demos_approval_plan_and_json_lines_work(server, shared_lab):
+    program("curl"), program("jq")
+    lines = lines_to_paste(f"127.0.0.1:{server.port}", "").splitlines()[len(QUESTIONS) :]
+    code = "\n".join(line for line in lines if line.startswith(" "))
+    printed = subprocess.check_output(["bash", "-ec", code], env=shared_lab.environment(), text=True)
+    for words in ('"approval_id"', "**Millpond** took the most in March", "Shall I go ahead?", "/revenue.png"):
+        assert words in printed
+    assert json.loads(printed.splitlines()[-1])["output"] == {"name": "Millpond", "revenue": 67259.95}

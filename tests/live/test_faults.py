@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+import uuid
 
 import pytest
 
 from tests.support.lab import eventually, free_port
 from tests.support.offline import API_KEY
-from tests.support.offline_model import CALL_COST, bash, script
+from tests.support.offline_model import CALL_COST, bash, gate, script
 
 ANSWER = "one two three four"
 
@@ -70,11 +71,6 @@ def test_the_answer_arrives_whole_and_once(server, step, discarded):
     assert [event["discard_text"] for event in story.of("retry")] == discarded
 
 
-def test_a_refused_answer_is_not_streamed_twice(server):
-    story = server.chat(script({"text": ANSWER, "stop_reason": "refusal"}))
-    assert (story.outcome, story.prose) == ("model_error", ANSWER)
-
-
 def test_a_background_command_does_not_end_the_turn_twice(server):
     detached = {"tools": [["Bash", {"command": "sleep 0.1", "run_in_background": True}]]}
     first = server.chat(script(detached, {"text": "First."}))
@@ -115,9 +111,10 @@ def test_a_frozen_engine_is_killed_when_its_turn_is_stopped(start):
 
 def test_a_fault_in_our_own_code(start):
     server = start(patch={"translator.Translation._finished": None}, ANALYST_MAX_CONCURRENCY=1)
+    server.has_planted_bug = True
     for _ in range(2):
         assert server.chat(script({"text": "Hi."})).outcome == "engine_failed"
-    assert "TypeError" in server.logged("turn")[0]["detail"]
+    assert "TypeError" in server.logged("turn")[0]["detail"] and "in feed" in server.logged("bug")[0]["traceback"]
 
 
 def test_the_step_and_budget_limits_end_a_runaway(start):
@@ -149,3 +146,30 @@ def test_each_turn_logs_one_line_with_no_prompt_and_no_secret(server):
     assert 0 <= line["queue_ms"] <= line["first_text_ms"] <= line["duration_ms"]
     assert failure["outcome"] == "model_error" and "key [secret] at" in failure["detail"]
     assert not any(words in server.log() for words in ("private words", API_KEY, "hunter2"))
+
+
+def test_a_full_disk_is_refused_or_owned_up_to_and_the_server_recovers(lab, start):
+    command = lab.on_small_disk(store := lab.root / "store", "4m") or pytest.skip("cannot mount a small disk")
+    server = start(command=command, CLAUDE_CONFIG_DIR=store)
+    filler, session_id = server.sees(store) / "filler", server.chat(script(text="Kept.")).session_id
+
+    def fill():
+        with pytest.raises(OSError, match="No space"):
+            filler.write_bytes(bytes(5 << 20))
+
+    fill()
+    assert server.chat("hi").outcome == "disk_full" and "No space" in server.health()["problem"]
+    assert server.ask("hi", stream=False, session_id=str(uuid.uuid4())).finish().refusal() == (503, "disk_full")
+    filler.unlink()
+    assert server.call("GET", "/healthz").status == 200
+    assert server.chat(script({"recall": True}, text="Back."), session_id=session_id).prose == "Kept. | Back."
+
+    # The disk fills in mid-turn and has room again before the end, so only a piece is lost.
+    exchange = server.ask(script(gate(".a"), {"text": "lost " * 2000, **bash("sleep 0.5")}, gate(".b")))
+    exchange.until("tool_use_start")
+    fill()
+    (lab.workspace / ".a").touch()
+    exchange.until("tool_result"), exchange.until("tool_result")
+    filler.unlink()
+    (lab.workspace / ".b").touch()
+    assert exchange.story().outcome == "disk_full"

@@ -1,26 +1,19 @@
-"""Files in, files out, and files announced."""
+"""Files in and out."""
 
+import http.client
 import os
-import subprocess
-import sys
-import uuid
+import signal
+import unicodedata
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from urllib.parse import quote
 
 import psutil
 import pytest
 
-from tests.demo import answers
 from tests.support.lab import eventually
-from tests.support.offline_model import bash, script, tool
-
-
-@pytest.fixture
-def folder(shared_lab):
-    """A new folder in the shared workspace."""
-    path = shared_lab.workspace / uuid.uuid4().hex
-    path.mkdir()
-    return path
 
 
 def listed(server, folder):
@@ -28,7 +21,9 @@ def listed(server, folder):
     return {each["path"].partition("/")[2]: each for each in files if each["path"].startswith(f"{folder.name}/")}
 
 
-@pytest.mark.parametrize("name", ["new/ventes d'été 100% #1?.csv", "-rf $(x).csv", os.fsdecode(b"caf\xe9.csv")])
+@pytest.mark.parametrize(
+    "name", ["new/ventes d'été 100% #1?.csv", "-rf $(x).csv", "two\nlines\n", os.fsdecode(b"caf\xe9.csv")]
+)
 def test_a_file_goes_in_and_out_unchanged(server, folder, name):
     url, content = f"/files/{folder.name}/{quote(os.fsencode(name))}", bytes(range(256)) + b"\r\n"
     assert [server.call("PUT", url, body).status for body in (b"old", content)] == [201, 204]
@@ -79,17 +74,12 @@ def test_a_cut_upload_leaves_the_old_file(server, folder):
 
 
 def test_a_full_disk(lab, start):
-    small = lab.workspace / "small"
-    small.mkdir()
-    mount = f'mount -t tmpfs -o size=64k none {small} && exec "$@"'
-    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if subprocess.run([*private, "true"], capture_output=True).returncode:
-        pytest.skip("cannot mount a small disk here")
-    server = start(command=[*private, sys.executable, "-m", "service"], ANALYST_WARM_ENGINES=0)
+    command = lab.on_small_disk(small := lab.workspace / "small", "64k") or pytest.skip("cannot mount a small disk")
+    server = start(command=command, ANALYST_WARM_ENGINES=0)
     assert server.call("PUT", "/files/small/a", b"kept").status == 201
     assert server.call("PUT", "/files/small/a", b"x" * 100_000).refusal() == (507, "disk_full")
     assert server.call("GET", "/files/small/a").body == b"kept"
-    assert os.listdir(f"/proc/{server.process.pid}/root{small}") == ["a"]
+    assert os.listdir(server.sees(small)) == ["a"]
 
 
 def test_a_large_upload_is_not_held_in_memory(lab, start):
@@ -150,28 +140,97 @@ def test_a_page_cannot_run_as_our_origin(server, folder):
     assert headers.get_content_type() == "image/svg+xml"
 
 
-def test_changes_are_announced_from_the_disk_once_each(server, folder):
-    (folder / "old").mkdir()
-    for name in ("untouched.csv", "edited.csv", "old/moved.md"):
-        (folder / name).write_text("abc")
-    here = folder.name
-    story = server.chat(
-        script(
-            {
-                "text": f"I wrote {here}/imagined.png. ",
-                **bash(f"cp -p {here}/edited.csv {here}/Chart.PNG; touch {here}/.x"),
-            },
-            {"text": "Next. ", "pace": 0.1, **bash(f"printf xyz 1<> {here}/edited.csv; mv {here}/old {here}/new")},
-            tool("Read", file_path=f"{here}/untouched.csv"),
-        )
-    )
-    updates = sorted(
-        (each["path"].partition("/")[2], each["kind"], each["size"]) for each in story.of("artifact_update")
-    )
-    assert updates == [("Chart.PNG", "image", 3), ("edited.csv", "file", 3), ("new/moved.md", "markdown", 3)]
+def test_two_people_cannot_overwrite_each_other_unawares(server, folder):
+    url = f"/files/{folder.name}/data.csv"
+    assert server.call("PUT", url, b"x", {"If-Match": "*"}).refusal() == (412, "changed")
+    with ThreadPoolExecutor(6) as people:
+        firsts = list(people.map(lambda n: server.call("PUT", url, b"%d" % n, {"If-None-Match": "*"}), range(6)))
+        assert sorted(each.status for each in firsts) == [201, *[412] * 5]
+        tag = next(each.headers["etag"] for each in firsts if each.status == 201)
+        for held in (tag, f'"other", W/{tag}', tag.strip('"')):
+            cached = server.call("GET", url, headers={"If-None-Match": held, "Origin": "http://localhost:3000"})
+            assert (cached.status, cached.headers["etag"]) == (304, tag)
+        assert "ETag" in cached.headers["access-control-expose-headers"]
+        assert server.call("PUT", url, b"x", {"If-Match": f"W/{tag}"}).status == 412
+        edits = list(people.map(lambda n: server.call("PUT", url, b"%d" % n, {"If-Match": tag}).status, range(6)))
+    assert sorted(edits) == [204, *[412] * 5] and (folder / "data.csv").read_text() == str(edits.index(204))
+    assert [server.call(method, url, headers={"If-Match": tag}).status for method in ("GET", "DELETE")] == [412, 412]
+    assert server.call("DELETE", url, headers={"If-Match": server.call("HEAD", url).headers["etag"]}).status == 204
 
 
-def test_the_sample_chart_and_report_can_be_downloaded(server):
-    chart, report = server.chat(answers.CHART).ending["files"]
-    assert server.call("GET", f"/files/{chart}").body.startswith(b"\x89PNG")
-    assert server.call("GET", f"/files/{report}").body.count(b"\n| ") == 6
+def test_a_folder_is_listed_by_prefix_and_removed_only_when_asked(server, shared_lab, folder):
+    for name in ("a/1", "a/deep/2", "ab/3", "b/4"):
+        server.call("PUT", f"/files/{folder.name}/{name}", b"x")
+    for link in ("a/link", "link"):
+        (folder / link).symlink_to(folder / "b")
+    for prefix, names in {"a/": ["a/1", "a/deep/2"], "a": ["a/1", "a/deep/2", "ab/3"], "a/deep/2x": []}.items():
+        files = server.call("GET", f"/files?prefix={folder.name}/{prefix}").json()["files"]
+        assert [each["path"].partition("/")[2] for each in files] == names
+    assert "recursive=true" in server.call("DELETE", f"/files/{folder.name}/a").json()["message"]
+    assert server.call("DELETE", f"/files/{folder.name}/a?recursive=maybe").status == 422
+    for name in ("a/", "link/"):
+        assert server.call("DELETE", f"/files/{folder.name}/{name}?recursive=true").status == 204
+    for whole in ("", "%2F", ".", f"{folder.name}/..", shared_lab.workspace):
+        assert server.call("DELETE", f"/files/{whole}?recursive=true").status == 404
+    assert list(listed(server, folder)) == ["ab/3", "b/4"]
+
+
+def test_either_spelling_of_an_accent_reaches_the_file(server, folder):
+    typed, mac = (lambda name, form=form: unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+    (folder / mac("déjà")).mkdir()
+    for name in ("été/café.csv", "déjà/café.csv"):
+        urls = [f"/files/{folder.name}/{quote(spell(name))}" for spell in (mac, typed)]
+        assert [server.call("PUT", url, b"x").status for url in urls] == [201, 204]
+        assert [server.call("GET", url).body for url in urls] == [b"x", b"x"]
+    assert list(listed(server, folder)) == [mac("déjà/") + typed("café.csv"), typed("été/café.csv")]
+    assert len(server.call("GET", f"/files?prefix={folder.name}/{quote(typed('déjà'))}").json()["files"]) == 1
+    assert server.call("DELETE", f"/files/{folder.name}/{quote(typed('déjà'))}?recursive=true").status == 204
+
+
+def test_a_download_ends_at_its_announced_length_or_visibly_short(server, folder):
+    (path := folder / "rows.csv").write_bytes(bytes(30_000_001))
+    growing, shrinking = (server.send("GET", f"/files/{folder.name}/rows.csv") for _ in range(2))
+    assert growing.response.status == shrinking.response.status == 200
+    os.truncate(path, 31_000_000)
+    assert len(growing.finish().body) == 30_000_001
+    os.truncate(path, 0)
+    with pytest.raises(http.client.IncompleteRead):
+        shrinking.finish()
+    shrinking.hang_up()
+    assert server.call("GET", f"/files/{folder.name}/rows.csv").body == b""
+
+
+@pytest.mark.parametrize(("headers", "status"), [({}, 413), ({"Origin": "https://other.example"}, 403)])
+def test_a_client_that_sends_all_before_it_listens_gets_the_refusal(server, headers, status):
+    upload = urllib.request.Request(f"{server.url}/files/large", bytes(30_000_000), headers, method="PUT")
+    with pytest.raises(urllib.error.HTTPError) as refused:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(upload)
+    with refused.value:
+        assert refused.value.status == status and b'"message"' in refused.value.read()
+
+
+def test_a_date_out_of_range_spoils_neither_the_list_nor_the_download(lab, start):
+    command = lab.on_small_disk(small := lab.workspace / "small", "64k") or pytest.skip("cannot mount a tmpfs")
+    server = start(command=command, ANALYST_WARM_ENGINES=0)
+    for name, seconds in {"early": -(10**12), "late": 10**12}.items():
+        (server.sees(small) / name).write_text("x")
+        os.utime(server.sees(small) / name, (seconds, seconds))
+        assert server.call("GET", f"/files/small/{name}").body == b"x"
+    assert [each["modified"][:4] for each in listed(server, small).values()] == ["0001", "9999"]
+
+
+def test_a_killed_servers_draft_is_cleared_and_a_live_one_is_not(lab, start):
+    (lab.workspace / "in").mkdir()
+    live, killed = (start(ANALYST_WARM_ENGINES=0) for _ in range(2))
+    uploads = [
+        each.send("PUT", f"/files/{path}", b"ha", {"Content-Length": "4"})
+        for each, path in [(live, "a"), (killed, "in/b")]
+    ]
+    (orphan,) = eventually(lambda: [path for path in lab.workspace.glob("in/.upload-*") if path.stat().st_size])
+    killed.stop(signal.SIGKILL)
+    os.utime(orphan, (0, 0))
+    start(ANALYST_WARM_ENGINES=0)
+    eventually(lambda: not orphan.exists())
+    uploads[0].socket.sendall(b"lf")
+    assert uploads[0].finish().status == 201
+    uploads[1].hang_up()

@@ -37,7 +37,7 @@ def test_history_is_what_was_streamed_with_whole_inputs_and_no_notes(server, sha
     command = "seq 2000 # " + "x" * 3000
     questions = [
         script({"thinking": "Hm.", "text": "So. ", **bash(command)}, {"text": "One two.", "tries": [{"cut": 1}]}),
-        script({"status": 400}, text="  Look: <system-reminder>Typed.</system-reminder>\r\n\ud83d"),
+        script({"status": 400}, text="  Look: <system-reminder>Typed.</system-reminder>\r\n🌱"),
     ]
     story = server.chat(questions[0])
     server.chat(questions[1], session_id=story.session_id)

@@ -1,8 +1,13 @@
 """The engines' lives."""
 
+import json
 import os
 import shutil
 import signal
+import subprocess
+
+import psutil
+import pytest
 
 from tests.support.lab import eventually
 from tests.support.offline_model import bash, script
@@ -27,6 +32,51 @@ def test_engines_start_ahead_and_are_reused(start):
     assert len({engine_of(server)[0] for _ in range(5)}) <= 3
 
 
+def test_conversations_keep_their_engines_until_the_cap_and_then_the_longest_idle_gives_way(start):
+    server = start(ANALYST_MAX_CONCURRENCY=3)
+    team = [engine_of(server) for _ in range(3)]
+    assert [engine_of(server, session_id=session_id) for _, session_id in reversed(team)] == team[::-1]
+    newcomers = {engine_of(server)[0] for _ in range(2)}
+    assert newcomers & {engine for engine, _ in team} == {team[2][0]}
+    assert engine_of(server, session_id=team[0][1]) == team[0]
+
+
+@pytest.mark.usefixtures("sandbox")
+def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(lab, start):
+    openings, sizes, session_id = set(), [], None
+    (lab.workspace / ".claude/.cc-writes").mkdir(parents=True)  # as after a workspace's first command
+    for _ in range(2):
+        server = start(ANALYST_SANDBOX="on")
+        settled(server, 1)
+        newest = server.chat(script(bash("true"))).session_id
+        request = lab.model_requests()[-1]
+        openings.add(json.dumps([request["tools"], request["system"][1:], request["messages"][0]["content"][:-2]]))
+        server.chat(script(), session_id=(session_id := session_id or newest))
+        sizes.append(len(json.dumps(lab.model_requests()[-1]["messages"])))
+        server.stop()
+    assert len(openings) == 1 and sizes[1] - sizes[0] < 1000
+
+
+@pytest.mark.usefixtures("sandbox")
+def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start):
+    server, other = (start(ANALYST_SANDBOX="on") for _ in range(2))
+    first = server.chat(script(bash("touch $TMPDIR/draft")))
+    assert other.chat(script(bash("ls $TMPDIR | grep -c draft; true"))).results == ["0"]
+    other.stop()
+    assert server.chat(script(bash("ls $TMPDIR | grep draft")), session_id=first.session_id).results == ["draft"]
+
+
+@pytest.mark.parametrize("victims", ["analyst-*", "analyst-*/own/*/*.sock", "analyst-*/claude-*/tmp-*"])
+@pytest.mark.usefixtures("sandbox")
+def test_a_temp_cleaner_costs_nothing(lab, start, victims):
+    server = start(ANALYST_SANDBOX="on")
+    session_id = server.chat(script()).session_id
+    settled(server, 2)
+    subprocess.run(f"rm -r {victims}", shell=True, cwd=lab.root / "tmp", check=True)
+    for continued in (session_id, None):
+        assert server.chat(script(bash("touch $TMPDIR/a && echo fine")), session_id=continued).results == ["fine"]
+
+
 def test_with_no_warm_engines_each_turn_has_its_own(start):
     server = start(ANALYST_WARM_ENGINES=0)
     first, session_id = engine_of(server)
@@ -34,7 +84,7 @@ def test_with_no_warm_engines_each_turn_has_its_own(start):
 
 
 def test_their_number_is_bounded_and_falls_back(lab, start):
-    server = start(patch={"translator.SURPLUS_IDLE_SECONDS": 2}, ANALYST_MAX_CONCURRENCY=2, ANALYST_QUEUE_SECONDS=60)
+    server = start(ANALYST_IDLE_SECONDS=2, ANALYST_MAX_CONCURRENCY=2, ANALYST_QUEUE_SECONDS=60)
     sessions = [server.chat(script()).session_id for _ in range(5)]
     exchanges, most = [server.ask(script(), session_id=session_id) for session_id in sessions], 0
     while len(server.outcomes()) < 10:
@@ -63,18 +113,28 @@ def test_a_replaced_workspace_gets_new_engines(lab, start):
 
 
 def test_an_engine_that_died_unnoticed_costs_the_client_nothing(start):
-    server = start(patch={"translator.Engine.fit": "always_true"}, ANALYST_WARM_ENGINES=2)
+    server = start(patch={"translator.Process.fit": "always_true"}, ANALYST_WARM_ENGINES=2)
     for pid in settled(server, 2):
         os.kill(pid, signal.SIGKILL)
     assert server.chat(script({"text": "Fine."})).prose == "Fine."
 
 
-def test_an_engine_that_froze_while_idle_costs_the_client_only_time(start):
-    server = start(patch={"translator.CLEAR_SECONDS": 2, "translator.EXIT_SECONDS": 0, "translator.TEND_SECONDS": 600})
-    settled(server, 1)
-    engine, _ = engine_of(server)
-    os.kill(engine, signal.SIGSTOP)
-    assert engine_of(server)[0] != engine and engine not in server.engines()
+def test_engines_that_froze_while_idle_cost_a_client_one_wait(start):
+    server = start(patch={"translator.ANSWER_SECONDS": 2})
+    _, session_id = engine_of(server)
+    for pid in (frozen := settled(server, 2)):
+        os.kill(pid, signal.SIGSTOP)
+    for count, continued in enumerate((None, session_id), 1):
+        assert engine_of(server, session_id=continued)[0] not in frozen
+        assert len(server.logged("engine_replaced")) == count
+    assert not frozen & server.engines()
+
+
+def test_an_engine_frozen_at_its_start_is_killed_at_ctrl_c(lab, start):
+    server = start(patch={"claude_agent_sdk.ClaudeSDKClient.connect": "frozen_at_birth", "translator.EXIT_SECONDS": 0})
+    eventually(lambda: [pid for pid in server.engines() if psutil.Process(pid).status() == "stopped"])
+    server.stop(signal.SIGINT)
+    assert not lab.processes() and not server.logged("sdk")[1:] and "still running" not in server.log()
 
 
 def test_an_engine_that_cannot_start_is_reported_retried_slowly_and_recovers(lab, start):

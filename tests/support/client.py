@@ -84,6 +84,9 @@ class Client:
     def ask(self, message, key=None, **fields):
         return self.send("POST", "/chat", {"message": message, **fields}, key and {"Idempotency-Key": key})
 
+    def yes(self, story, **fields):
+        return self.ask(None, session_id=story.session_id, approve=story.approval["approval_id"], **fields)
+
     def rejoin(self, session_id, after=None):
         return self.send("GET", f"/sessions/{session_id}/events", headers=after and {"Last-Event-ID": after})
 

@@ -9,6 +9,8 @@ import pkgutil
 import signal
 from unittest import mock
 
+import psutil
+
 import service
 
 
@@ -83,8 +85,27 @@ def timing_out_in_a_command(tell):
 
 
 def cancelled_after_the_prompt(ask):
-    def stop_soon(engine, job, translation):
+    def stop_soon(engine, job, *rest):
         asyncio.get_running_loop().call_later(0.001, job.emit.__self__.stop, "timeout")
-        return ask(engine, job, translation)
+        return ask(engine, job, *rest)
 
     return stop_soon
+
+
+def slowly(scan):
+    async def wait_first(*arguments):
+        await asyncio.sleep(0.3)
+        return await scan(*arguments)
+
+    return wait_first
+
+
+def frozen_at_birth(connect):
+    async def freeze(client):
+        connecting = asyncio.ensure_future(connect(client))
+        while not (children := psutil.Process().children()):
+            await asyncio.sleep(0.001)
+        children[0].suspend()
+        await connecting
+
+    return freeze

@@ -1,7 +1,11 @@
 """The legal order of a turn's events, written down once. Every stream that the tests read passes through it."""
 
+import json
+
 USAGE = {"input_tokens", "output_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"}
-MIDDLE = {"text_delta", "thinking_delta", "tool_use_start", "tool_result", "retry", "artifact_update"}
+MIDDLE = {"text_delta", "thinking_delta", "tool_use_start", "tool_result", "retry", "compacting"}
+MIDDLE |= {"artifact_update", "artifact_removed"}
+LAST_WORDS = {"approval_request", "plan_proposed"}  # only just before `complete`
 STORED = {"user_message", "text_delta", "tool_use_start", "tool_result"}
 
 
@@ -24,20 +28,30 @@ class Story(Events):
         self.session_id = self.ending.get("session_id")
         self.prose = ""  # as a client that honours `retry` shows it
         assert self.ending["type"] in ("complete", "error"), self.ending
+        self.approval = self.ending.get("approval")
+        last_word = before.pop() if before and before[-1]["type"] in LAST_WORDS else None
         if before:
             assert before[0] == {"type": "session_start", "session_id": self.session_id}
             self._check_middle(before[1:])
-            assert self.ending["files"] == list(dict.fromkeys(each["path"] for each in self.of("artifact_update")))
         else:
             assert self.ending["type"] == "error" and self.session_id is None
         if self.outcome == "complete":
-            assert self.prose.endswith(self.ending["reply"])
-            assert set(self.ending["usage"]) == USAGE and self.ending["total_cost_usd"] >= 0
+            self._check_complete(last_word)
         else:
-            assert self.ending["message"] and "Traceback" not in self.ending["message"]
+            assert last_word is None and self.ending["message"] and "Traceback" not in self.ending["message"]
+
+    def _check_complete(self, last_word):
+        reply = self.ending["reply"]
+        assert self.prose.rstrip().endswith(reply.rstrip()) or json.loads(reply) == self.ending["output"]
+        assert set(self.ending["usage"]) == USAGE and self.ending["total_cost_usd"] >= 0
+        if self.approval:
+            assert last_word == {"type": "approval_request", **self.approval} and "output" not in self.ending
+            assert self.approval["tool_id"] in self._unanswered
+        elif last_word:
+            assert (last_word["type"], last_word["markdown"]) == ("plan_proposed", reply)
 
     def _check_middle(self, events):
-        running = set()
+        self._unanswered, files = set(), {}
         for event in events:
             assert event["type"] in MIDDLE, event
             match event["type"]:
@@ -47,9 +61,15 @@ class Story(Events):
                     assert self.prose.endswith(event["discard_text"]) and event["attempt"] >= 1
                     self.prose = self.prose.removesuffix(event["discard_text"])
                 case "tool_use_start":
-                    running.add(event["tool_id"])
+                    self._unanswered.add(event["tool_id"])
                 case "tool_result":
-                    running.remove(event["tool_id"])
+                    self._unanswered.remove(event["tool_id"])
+                    assert ("tail" in event) == (len(event["content"]) > 2000)
+                case "artifact_update":
+                    files[event["path"]] = None
+                case "artifact_removed":
+                    files.pop(event["path"], None)
+        assert self.ending["files"] == list(files)
 
 
 class History(Events):

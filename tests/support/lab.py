@@ -36,6 +36,7 @@ class Server(Client):
     def __init__(self, process, port, log_path):
         super().__init__(port)
         self.process, self._log_path = process, log_path
+        self.has_planted_bug = False  # so a traceback in its log is right
 
     def log(self):
         return self._log_path.read_text(errors="replace")
@@ -49,6 +50,10 @@ class Server(Client):
 
     def engines(self):
         return {child.pid for child in psutil.Process(self.process.pid).children()}
+
+    def sees(self, path):
+        """That path in the server's own view of the disks."""
+        return Path(f"/proc/{self.process.pid}/root{path}")
 
     def client_ports(self):
         return [each.raddr.port for each in psutil.Process(self.process.pid).net_connections() if each.raddr]
@@ -92,6 +97,14 @@ class Lab:
         eventually(lambda: process.poll() is not None or listening(port), 60)
         assert process.poll() is None, server.log()
         return server
+
+    def on_small_disk(self, folder, size):
+        """A command that serves with a small disk of its own at `folder`, or None where that is not allowed."""
+        folder.mkdir()
+        mount = f'mount -t tmpfs -o size={size} none {folder} && exec "$@"'
+        private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+        allowed = subprocess.run([*private, "true"], capture_output=True).returncode == 0
+        return [*private, sys.executable, "-m", "service"] if allowed else None
 
     def model_requests(self):
         return self.model.call("GET", "/requests").json()

@@ -7,11 +7,15 @@ A step is one reply, and the next step follows the results of its tools. Its key
     repeat           say the text this many times   pace     seconds before each word
     stamp            each word is its send time     recall   say every prompt in the conversation
     stop_reason      in place of the natural one     status   fail with this HTTP status
-    says             the failure's message          headers  added to the failure
+    says, details    the failure's message and more  headers  added to the failure
     cut              drop the line after N deltas   break    send an error event after N deltas
     tries            [step, ...]: overrides for the first, second, ... request for this step
 
-GET /requests gives the latest request bodies. Standard library only: it also runs inside the image.
+$OUT in a script is the folder that the model was last told of. As on the real API, thinking has its text only if
+that is asked for, and Bedrock's route takes only a mapped model name (and then denies access).
+
+GET /requests gives the latest request bodies. POST /scripts takes {words: steps} for prompts that cannot carry one.
+Standard library only: it also runs inside the image.
 """
 
 import json
@@ -28,7 +32,12 @@ MARK = "#script "
 USAGE = {"input_tokens": 800, "output_tokens": 40}
 CALL_COST = 0.001  # what the engine bills for USAGE on the default model
 ERRORS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 529: "overloaded_error"}
-ENGINE_NOTE = re.compile(r"\s*(<system-reminder>|<local-command|<command-name>|\[Request interrupted)")
+ENGINE_NOTE = re.compile(
+    r"\s*(<system-reminder>|<local-command|<command-name>|\[Request interrupted|\[structured-output|\[Your previous"
+    r"|Continue from where|This session is being continued)"
+)
+TOO_LONG = {"status": 400, "says": "prompt is too long: 205000 tokens > 200000 maximum"}  # sets off compaction
+SPEND_LIMIT = {"status": 429, "says": "Usage is paused.", "details": {"error_code": "enforced_spend_limit_reached"}}
 
 
 def script(*steps, text="A question."):
@@ -48,18 +57,19 @@ def gate(name):
     return bash(f"until [ -e {name} ]; do sleep 0.02; done")
 
 
-def read_conversation(messages):
-    """Every prompt, and the tool results since the last one: a list for each step."""
-    prompts, results = [], []
-    for content in (message["content"] for message in messages if message["role"] == "user"):
+def read_conversation(request):
+    prompts, results, note = [], [], ""
+    for content in (message["content"] for message in request["messages"] if message["role"] == "user"):
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
         if returned := [block for block in blocks if block["type"] == "tool_result"]:
             results.append(returned)
         for text in (block["text"] for block in blocks if block["type"] == "text"):
-            if not ENGINE_NOTE.match(text) and "Resume directly" not in text:
-                prompts.append(text)
+            if text.startswith("<system-reminder>Your folder"):
+                note = text
+            elif not ENGINE_NOTE.match(text) and "Resume directly" not in text:
+                prompts.append(text.removesuffix("\n"))  # the engine adds one between blocks
                 results = []
-    return prompts, results
+    return answers.Conversation(prompts or [""], results, note, [each["name"] for each in request.get("tools", [])])
 
 
 class Model(ThreadingHTTPServer):
@@ -69,13 +79,17 @@ class Model(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), Exchange)
         self.requests = deque(maxlen=50)
         self.tries = Counter()
+        self.scripts = {}
 
-    def step_for(self, messages):
-        prompts, results = read_conversation(messages)
-        prompt = prompts[-1] if prompts else ""
-        if MARK not in prompt:
-            return answers.reply(prompt, results)
-        steps, _ = json.JSONDecoder().raw_decode(prompt.rpartition(MARK)[2])
+    def step_for(self, request):
+        conversation = read_conversation(request)
+        prompts, results, prompt = conversation.prompts, conversation.results, conversation.prompts[-1]
+        if MARK in prompt:
+            steps, _ = json.JSONDecoder().raw_decode(prompt.rpartition(MARK)[2].replace("$OUT", conversation.folder))
+        elif "<summary>" in prompt:
+            return {"text": "<summary>Earlier questions.</summary>"}
+        elif (steps := next((steps for words, steps in self.scripts.items() if words in prompt), None)) is None:
+            return answers.reply(conversation)
         step = steps[len(results)] if len(results) < len(steps) else {"text": "Done."}
         if tries := step.get("tries"):
             tried = self.tries[prompt, len(results)]
@@ -90,14 +104,17 @@ class Model(ThreadingHTTPServer):
             super().handle_error(request, client_address)
 
 
-def message_for(step, model):
-    content = [{"type": "thinking", "thinking": step["thinking"], "signature": "AA=="}] if "thinking" in step else []
+def message_for(step, request):
+    content = []
+    if "thinking" in step:
+        shown = request["thinking"].get("display") == "summarized"
+        content.append({"type": "thinking", "thinking": step["thinking"] * shown, "signature": "AA=="})
     if "text" in step:
         content.append({"type": "text", "text": step["text"] * step.get("repeat", 1)})
     for name, arguments in step.get("tools", []):
         content.append({"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:8]}", "name": name, "input": arguments})
     stop_reason = step.get("stop_reason", "tool_use" if "tools" in step else "end_turn")
-    head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
+    head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": request["model"]}
     return head | {"content": content, "stop_reason": stop_reason, "usage": USAGE}
 
 
@@ -113,13 +130,16 @@ def stream_of(message):
         yield {"type": "content_block_start", "index": index, "content_block": block | empty}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
-    yield {"type": "message_delta", "delta": {"stop_reason": message["stop_reason"]}, "usage": USAGE}
+    stop = {"stop_reason": message["stop_reason"]}
+    if message["stop_reason"] == "refusal":
+        stop["stop_details"] = {"type": "refusal", "category": "cyber", "explanation": "Scripted."}
+    yield {"type": "message_delta", "delta": stop, "usage": USAGE}
     yield {"type": "message_stop"}
 
 
-def error_body(status, words="scripted failure"):
+def error_body(status, words=None, details=None):
     kind = ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": words}}
+    return {"type": "error", "error": {"type": kind, "message": words or "scripted failure", "details": details}}
 
 
 class Exchange(BaseHTTPRequestHandler):
@@ -134,17 +154,23 @@ class Exchange(BaseHTTPRequestHandler):
 
     def do_POST(self):
         raw = self.rfile.read(int(self.headers["content-length"]))
+        if self.path == "/scripts":
+            self.server.scripts = json.loads(raw)
+            return self.answer(200, {})
+        if bedrock := re.match("/model/([^/]+)/invoke", self.path):
+            self.server.requests.append(json.dumps(json.loads(raw) | {"model": bedrock[1]}))
+            return self.answer(403 if "anthropic." in bedrock[1] else 400, {"message": "Not for this account."})
         if self.path.partition("?")[0] != "/v1/messages":
             return self.answer(404, error_body(404))
         self.server.requests.append(raw)
         request = json.loads(raw)
-        step = self.server.step_for(request["messages"])
+        step = self.server.step_for(request)
         if status := step.get("status"):
-            self.answer(status, error_body(status, step.get("says", "scripted failure")), step.get("headers"))
+            self.answer(status, error_body(status, step.get("says"), step.get("details")), step.get("headers"))
         elif request.get("stream"):
-            self.stream(message_for(step, request["model"]), step)
+            self.stream(message_for(step, request), step)
         else:
-            self.answer(200, message_for(step, request["model"]))
+            self.answer(200, message_for(step, request))
 
     def begin(self, status, headers):
         self.send_response(status)

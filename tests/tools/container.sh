@@ -4,6 +4,7 @@
 #   BUILD_FLAGS   added to `build`          RUN_FLAGS   added to `run`
 #   NETWORK=host  where ports cannot be published
 #   PORT          on loopback, 8000 by default
+#   KEEP_CHART    a file for the chart with CJK labels, to look at
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -23,7 +24,8 @@ api() { curl --silent --show-error --fail-with-body --no-buffer -H "Authorizatio
 ask() { api /chat -d "$(jq -n --arg message "$1" --arg id "${2:-}" '{$message, session_id: (if $id == "" then null else $id end)}')"; }
 ending() { sed -n 's/^data: //p' | tail -n 1; }
 run_bash() { ask "#script $(jq -cn --arg command "$1" '[{tools: [["Bash", {$command}]]}]')" "${2:-}"; }
-output_of() { run_bash "$1" | sed -n 's/^data: //p' | jq -r 'select(.type == "tool_result").content'; }
+results() { sed -n 's/^data: //p' | jq -r 'select(.type == "tool_result") | (if .is_error then "failed: " else "" end) + .content'; }
+output_of() { run_bash "$1" | results; }
 expect() { [[ $2 == "$3" ]] && echo "ok    $1" || { echo "FAIL  $1: got '$2', wanted '$3'"; box logs "$name" || true; exit 1; }; }
 eventually() { for _ in $(seq 150); do "$@" >/dev/null 2>&1 && return; sleep 0.2; done; expect "$*" never sometime; }
 
@@ -48,7 +50,16 @@ if [[ ${listen[*]} == *8000 ]]; then
   expect "the health check passes" "$(box exec "$name" python -c "${check:?}" && echo passes)" passes
 fi
 expect "sample data on first use" "$(api /files | jq -c '[.files[].path]')" '["products.csv","sales.csv","stores.csv"]'
-expect "the agent has its libraries" "$(output_of 'python3 -c "import matplotlib, openpyxl, pandas; print(1)"')" 1
+libraries="duckdb, matplotlib, openpyxl, pandas, pyarrow, pypdf, python_calamine, scipy, tabulate"
+expect "the agent has its libraries" "$(output_of "python3 -c 'import $libraries; print(1)'")" 1
+
+# A missing glyph is a warning, which this makes an error.
+draw="import matplotlib.pyplot as p; p.bar(['销售额', 'うりあげ', '매출'], [3, 1, 2]); p.title('Takings 4107')"
+expect "a chart has Chinese, Japanese and Korean labels" \
+  "$(output_of "python3 -W error::UserWarning -c \"$draw; p.savefig('cjk.png'); p.savefig('cjk.pdf'); print('drawn')\"")" drawn
+[[ -z ${KEEP_CHART:-} ]] || api /files/cjk.png -o "$KEEP_CHART"
+page=$(ask '#script [{"tools": [["Read", {"file_path": "cjk.pdf", "pages": "1"}]]}]' | results)
+expect "a PDF's page is read" "$(grep -c -e '^failed' <<<"$page") $(grep -c -F '[image]' <<<"$page")" "0 1"
 
 printf 'date,store_id,product_id,units,revenue\n2026-01-05,S4,P01,1,700.50\n2026-02-05,S4,P01,1,300\n2026-02-05,S1,P01,1,20\n' \
   >"$scratch/sales.csv"

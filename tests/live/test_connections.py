@@ -1,0 +1,54 @@
+"""Clients that stall, one at a time and in a crowd."""
+
+import socket
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.lab import eventually
+from tests.support.offline_model import script
+
+STALLS = [
+    b"",
+    b"GET /healthz HTTP/1.1\r\nho",
+    b"POST /chat HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{",
+    b"PUT /files/a HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{",
+    b"PUT /files/.a HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{",
+    b"GET /files/large HTTP/1.1\r\nhost: localhost\r\n\r\n",
+]
+
+
+@pytest.fixture
+def stall(lab):
+    with (lab.workspace / "large").open("wb") as file:
+        file.truncate(100_000_000)
+    with ExitStack() as stack:
+
+        def stall(server, opening):
+            client = stack.enter_context(socket.socket())
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            client.connect(("127.0.0.1", server.port))
+            client.sendall(opening)
+            return client
+
+        yield stall
+
+
+def test_every_kind_of_stall_is_closed(lab, start, stall):
+    server = start(patch={"service.SILENCE_SECONDS": 1, "service.LINGER_SECONDS": 0.1}, ANALYST_WARM_ENGINES=0)
+    clients = [stall(server, opening) for opening in STALLS]
+    assert [client.recv(12)[9:] for client in clients] == [b"", b"", b"408", b"408", b"422", b"200"]
+    eventually(lambda: not server.client_ports())
+    assert not list(lab.workspace.glob(".upload-*"))
+
+
+def test_a_crowd_that_takes_every_descriptor_is_shed_with_little_logged(start, stall):
+    server = start(command=["sh", "-c", 'ulimit -n 200 && exec "$@"', "sh", sys.executable, "-m", "service"])
+    eventually(lambda: server.health()["idle"])
+    server.has_planted_bug = True  # asyncio reports a failed accept with a traceback
+    for number in range(300):
+        stall(server, STALLS[number % len(STALLS)])
+    eventually(lambda: server.call("GET", "/healthz").status == 200 and len(server.client_ports()) < 40, 25)
+    assert server.chat(script()).outcome == "complete"
+    assert len(server.log()) < 200_000 and not server.logged("bug")

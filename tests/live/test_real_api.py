@@ -1,0 +1,93 @@
+"""Where the real API differs from a simple script. The offline model imitates each case from the documentation."""
+
+import ssl
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from tests.support.manual import program
+from tests.support.offline_model import CALL_COST, SPEND_LIMIT, TOO_LONG, USAGE, bash, script
+
+LOGIN_LIMIT = {
+    "anthropic-ratelimit-unified-status": "rejected",
+    "anthropic-ratelimit-unified-reset": "4102444800",
+    "anthropic-ratelimit-unified-representative-claim": "five_hour",
+}
+
+
+def assert_incurable(story, code, words):
+    advice = story.ending["message"]
+    assert (story.outcome, story.of("retry")) == (code, []) and words in advice
+    assert not any(vain in advice.lower() for vain in ("minute", "rephrase", "try again"))
+
+
+@pytest.mark.parametrize(
+    ("step", "words"),
+    [
+        (SPEND_LIMIT, "spend limit"),
+        ({"status": 400, "says": "You have reached your specified workspace API usage limits."}, "spend limit"),
+        ({"status": 402}, "billing"),
+        ({"status": 400, "says": "Your credit balance is too low to access the API."}, "credit"),
+        ({"status": 400, "says": "This organization has been disabled."}, "disabled"),
+        ({"status": 413}, "too large"),
+        (TOO_LONG, "too large"),
+    ],
+)
+def test_a_failure_that_no_retry_cures_is_named_at_once(server, step, words):
+    assert_incurable(server.chat(script(step)), "model_error", words)
+
+
+def test_a_lifted_spend_limit_is_not_held_against_a_later_rush(server):
+    session_id = server.chat(script(SPEND_LIMIT)).session_id
+    assert server.chat(script({"text": "Fine.", "tries": [{"status": 429}]}), session_id=session_id).prose == "Fine."
+
+
+def test_a_logins_limit(start):
+    server = start(ANTHROPIC_API_KEY=None, CLAUDE_CODE_OAUTH_TOKEN="offline-dummy-login")
+    assert_incurable(server.chat(script({"status": 429, "headers": LOGIN_LIMIT})), "model_error", "until 2100-01-01")
+
+
+def test_an_untrusted_certificate(lab, start):
+    make = [program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
+    subprocess.run([*make, "-keyout", "key", "-out", "cert"], cwd=lab.root, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(lab.root / "cert", lab.root / "key")
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as gateway:
+        gateway.socket = context.wrap_socket(gateway.socket, server_side=True)
+        threading.Thread(target=gateway.serve_forever, daemon=True).start()
+        story = start(ANTHROPIC_BASE_URL=f"https://127.0.0.1:{gateway.server_port}").chat("hi")
+        gateway.shutdown()
+    assert_incurable(story, "model_error", "NODE_EXTRA_CA_CERTS")
+
+
+@pytest.mark.parametrize("credentials", [{}, {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}])
+def test_bedrock_gets_a_mapped_name_and_its_refusal_is_about_cloud_credentials(lab, start, credentials):
+    on_loopback = dict.fromkeys(("ANTHROPIC_BEDROCK_BASE_URL", "AWS_ENDPOINT_URL"), lab.model.url)
+    bedrock = {"CLAUDE_CODE_USE_BEDROCK": 1, "AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
+    assert_incurable(start(**bedrock, **on_loopback, **credentials).chat("hi"), "model_auth", "cloud credentials")
+    names = {request["model"] for request in lab.model_requests() if request["max_tokens"] > 1}  # not its probes
+    assert names == ({"us.anthropic.claude-haiku-4-5-20251001-v1:0"} if credentials else set())
+
+
+def test_no_other_model_answers_after_a_refusal(lab, start):
+    story = start(ANALYST_MODEL="claude-opus-5-5").chat(script({"text": "Half an answer.", "stop_reason": "refusal"}))
+    assert (story.outcome, story.prose) == ("model_error", "Half an answer.") and "declined" in story.ending["message"]
+    assert [request["model"] for request in lab.model_requests()] == ["claude-opus-5-5"]
+
+
+def test_an_answer_before_a_last_tool_call_is_the_reply(server):
+    assert server.chat(script({"text": "It is 42.", **bash("true")}, {})).ending["reply"] == "It is 42."
+
+
+def test_compaction_is_told_and_counted_and_history_keeps_all(server):
+    session_id, questions = None, [script({"text": "One."}), script({"text": "Two."})]
+    for question in questions:
+        session_id = server.chat(question, session_id=session_id).session_id
+    story = server.chat(last := script({"text": "Three.", "tries": [TOO_LONG]}), session_id=session_id)
+    assert [event["type"] for event in story.events] == ["session_start", "compacting", "text_delta", "complete"]
+    calls = round(story.ending["total_cost_usd"] / CALL_COST)
+    assert calls > 1 and story.ending["usage"]["input_tokens"] == calls * USAGE["input_tokens"]
+    history = server.history(session_id)
+    assert (history.questions, history.prose) == ([*questions, last], "One.Two.Three.")
