@@ -2,7 +2,7 @@ PYTHON ?= python3
 PORT ?= 8000
 BIN = .venv/bin
 
-.PHONY: install run demo test lint soak load bench installs container
+.PHONY: install run demo test lint eval soak load bench installs container
 
 install: .venv/has-analysis .venv/has-test
 
@@ -19,6 +19,9 @@ lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+eval: .venv/has-test
+	@$(BIN)/python -m tests.tools.evaluate $(ARGS)
 
 soak: install
 	$(BIN)/python -m tests.tools.soak $(ARGS)

@@ -1,18 +1,23 @@
 """`make bench`: the figures in docs/performance.md. Name some sections to run only those."""
 
 import argparse
+import json
 import os
 import platform
+import random
 import time
-import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from statistics import median, quantiles
 
 import psutil
 
 from tests.support.lab import eventually, open_lab
-from tests.support.offline_model import bash, script
+from tests.support.messages import deltas
+from tests.support.offline_model import bash, script, tool
+from tests.support.transcripts import plant
+from translator import Translation
 
 INSTANT = {"text": "word ", "repeat": 20}
 
@@ -23,10 +28,10 @@ def warmed(lab, warm=4, **settings):
     return server
 
 
-def turn(server, *steps, session_id=None):
+def turn(server, *steps, **fields):
     """Milliseconds to the first text and to the ending, and the conversation's id."""
     began = time.perf_counter()
-    exchange = server.ask(script(*steps or [INSTANT]), session_id=session_id)
+    exchange = server.ask(script(*steps or [INSTANT]), **fields)
     exchange.until("text_delta")
     first = time.perf_counter()
     story = exchange.story()
@@ -47,10 +52,10 @@ def first_texts(servers, rounds=40):
     return [[median(kind) for kind in kinds] for kinds in samples]
 
 
-def turns_a_second(server, count):
+def turns_a_second(server, count, **fields):
     began = time.perf_counter()
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: turn(server), range(count)))
+        list(pool.map(lambda _: turn(server, **fields), range(count)))
     return count / (time.perf_counter() - began)
 
 
@@ -81,6 +86,81 @@ def speed(lab):
         print(f"first text, {name}: {ours:.0f} ms, against {theirs:.0f} ms with no warm engines ({theirs / ours:.1f}x)")
     ours, theirs = turns_a_second(warm, 600), turns_a_second(cold, 100)
     print(f"turns a second, 8 clients: {ours:.1f}, against {theirs:.1f} ({ours / theirs:.1f}x)")
+
+
+def team(lab):
+    """People who pause to think, then twenty busy engines, then an empty office."""
+    server = warmed(lab, ANALYST_IDLE_SECONDS=40)
+
+    def person(number):
+        time.sleep(number * 0.8)
+        chance, (first, _, session_id), follow_ups = random.Random(number), turn(server), []
+        for _ in range(5):
+            time.sleep(chance.uniform(5, 15))
+            follow_ups.append(turn(server, session_id=session_id)[0])
+        return first, follow_ups
+
+    with ThreadPoolExecutor(12) as people:
+        firsts, follow_ups = zip(*people.map(person, range(12)), strict=True)
+    follow_ups = [each for some in follow_ups for each in some]
+    print(f"12 people, first text on an unused engine: median {median(firsts):.0f} ms")
+    print(f"follow-up: median {median(follow_ups):.0f} ms, p90 {quantiles(follow_ups, n=10)[-1]:.0f} ms")
+    print(f"{len(server.engines())} engines: {megabytes(server)[1]:.0f} MB with the service")
+    eventually(lambda: len(server.engines()) == 4, 60)
+    print(f"when they have left, 4 engines: {megabytes(server)[1]:.0f} MB with the service")
+
+
+def starts(lab):
+    """Turns that need an engine of their own."""
+    server, times = warmed(lab), {"schema": [], "budget": [], "yes": []}
+    for _ in range(10):
+        answer = INSTANT | tool("StructuredOutput", total=1)
+        times["schema"].append(turn(server, answer, output_schema={"type": "object"})[0])
+        times["budget"].append(turn(server, max_budget_usd=1)[0])
+        asked = server.chat(script(bash("true"), INSTANT), mode="approve")
+        time.sleep(1)
+        began = time.perf_counter()
+        (exchange := server.yes(asked)).until("tool_use_start")
+        times["yes"].append((time.perf_counter() - began) * 1000)
+        exchange.story()
+    print(", ".join(f"{name} {median(each):.0f} ms" for name, each in times.items()))
+
+
+def prompts(lab):
+    """Bytes sent to the model."""
+    server, openings, sizes = warmed(lab, ANALYST_IDLE_SECONDS=0), [], []
+    turn(server, INSTANT | bash("true"))
+    for _ in range(4):
+        eventually(lambda: server.health()["idle"] >= 4)
+        session_id, request = turn(server)[2], lab.model_requests()[-1]
+        openings.append(json.dumps([request["tools"], request["system"][1:], request["messages"][0]["content"][:-2]]))
+    shared = len(os.path.commonprefix(openings))  # noqa: RUF071
+    print(f"before the first question: {len(openings[0])} bytes, {shared} the same in all")
+    for _ in range(4):
+        sizes.append(len(json.dumps(lab.model_requests()[-1]["messages"])))
+        time.sleep(1)
+        turn(server, session_id=session_id)
+    print(f"each resumed turn adds {[later - earlier for earlier, later in pairwise(sizes)]} bytes, its words included")
+
+
+def prose(_):
+    for count in (100_000, 1_000_000):
+        translation, (word,), began = Translation(), deltas("word "), time.process_time()
+        for _ in range(count):
+            translation.feed(word)
+        print(f"{count:,} tokens: {time.process_time() - began:.2f} s of CPU")
+
+
+def flood(lab):
+    server = warmed(lab, 0)
+    service, before = psutil.Process(server.process.pid), megabytes(server)[0]
+    step, sizes = {"text": "é" * 2000 + " ", "repeat": 6000}, []
+    session_id = server.ask(script(step), detach=True, stream=False).finish().json()["session_id"]
+    while not server.outcomes():
+        sizes.append(service.memory_full_info().pss / 1e6)
+        time.sleep(0.05)
+    outcome = server.rejoin(session_id).story().outcome
+    print(f"a detached turn that floods: {outcome}; the service goes from {before:.0f} to {max(sizes):.0f} MB")
 
 
 def tokens(lab):
@@ -117,44 +197,62 @@ def memory(lab):
     for thousand in range(1, 6):
         samples = []
         for _ in range(10):
-            turns_a_second(server, 100)
+            turns_a_second(server, 100, detach=True)
             samples.append(megabytes(server))
         service, total = (median(column) for column in zip(*samples, strict=True))
-        print(f"turns up to {thousand},000: service {service:.0f} MB, with its engines {total:.0f} MB")
+        print(f"detached turns up to {thousand},000: service {service:.0f} MB, its engines {total - service:.0f} MB")
+
+
+def beside_a_stream(server, work):
+    """The delays of a stream's tokens while that is done again and again."""
+    with ThreadPoolExecutor(1) as pool:
+        step = {"text": "word ", "repeat": 500, "pace": 0.01, "stamp": True}
+        delays = pool.submit(token_delays, server.ask(script(step)))
+        while not delays.done():
+            work()
+    return spread(delays.result())
+
+
+def timed(work):
+    began = time.perf_counter()
+    work()
+    return (time.perf_counter() - began) * 1000
 
 
 def stored(lab):
-    stores = [lab.root / "few", lab.root / "many"]
-    servers = [warmed(lab, CLAUDE_CONFIG_DIR=store) for store in stores]
-    original = turn(servers[1])[2]
-    (transcript,) = stores[1].glob(f"projects/*/{original}.jsonl")
-    text = transcript.read_text()
-    for copy in (str(uuid.uuid4()) for _ in range(10_000)):
-        transcript.with_stem(copy).write_text(text.replace(original, copy))
+    ids = [plant(lab.root, at=time.time() - 60 * minutes).stem for minutes in range(10_000)]
     os.sync()
-    warm = first_texts(servers)
-    old = [[turn(server)[2] for server in servers] for _ in range(30)][:20]  # their engines have moved on
-    cold = [[turn(server, session_id=each)[0] for server, each in zip(servers, ids, strict=True)] for ids in old]
-    for name, (new, follow_up), times in zip(("few", "10,000"), warm, zip(*cold, strict=True), strict=True):
-        resumed = median(times)
-        print(f"{name} stored, first text: new {new:.0f} ms, follow-up {follow_up:.0f} ms, resumed {resumed:.0f} ms")
-    print(f"a one-turn conversation takes {len(text) / 1000:.0f} kB")
+    server = warmed(lab)
+    first, later = timed(server.sessions), median(timed(server.sessions) for _ in range(20))
+    print(f"10,000 stored, the list's first page: {first:.0f} ms the first time, then {later:.0f} ms")
+    print(f"  tokens of a stream beside such lists: {beside_a_stream(server, server.sessions)}")
+    (new, follow_up), resumed = first_texts([server])[0], median(turn(server, session_id=each)[0] for each in ids[:15])
+    print(f"first text: new {new:.0f} ms, follow-up {follow_up:.0f} ms, resumed {resumed:.0f} ms")
 
 
 def files(lab):
     server = warmed(lab)
-    for name in ("3", "10,000"):
-        firsts, wholes, _ = zip(*(turn(server, INSTANT | bash("true")) for _ in range(20)), strict=True)
-        with ThreadPoolExecutor(1) as pool:
-            step = {"text": "word ", "repeat": 600, "pace": 0.01, "stamp": True}
-            beside = pool.submit(token_delays, server.ask(script(step)))
-            while not beside.done():
-                turn(server, INSTANT | bash("true"))
-        print(f"{name} files, a turn with a tool: first text {median(firsts):.0f} ms, whole {median(wholes):.0f} ms")
-        print(f"  tokens of a stream beside such turns: {spread(beside.result())}")
-        for number in range(10_000):
-            (folder := lab.workspace / str(number % 100)).mkdir(exist_ok=True)
+    session_id = turn(server)[2]
+
+    def with_a_command():
+        return turn(server, INSTANT | bash("true"), session_id=session_id)[1]
+
+    places = {
+        "3 files": None,
+        "60,000 more in 3,000 other conversations' folders": lambda n: f"out/{n % 3000:08}-0000-4000-8000-{0:012}",
+        "60,000 more among the inputs": lambda n: str(n % 100),
+    }
+    for name, place in places.items():
+        for number in range(60_000 if place else 0):
+            (folder := lab.workspace / place(number)).mkdir(parents=True, exist_ok=True)
             (folder / f"{number}.csv").touch()
+        os.sync()
+        print(f"{name}, a whole turn with one command: {median(with_a_command() for _ in range(9)):.0f} ms")
+        print(f"  tokens of a stream beside such turns: {beside_a_stream(server, with_a_command)}")
+        with ThreadPoolExecutor(1) as pool:
+            listings = pool.submit(lambda: [server.call("GET", "/files") for _ in range(3)])
+            print(f"  the turn while the workspace is listed: {with_a_command():.0f} ms")
+            listings.result()
 
 
 def upload(lab):
@@ -170,7 +268,10 @@ def upload(lab):
     print(f"500 MB in {time.perf_counter() - began:.1f} s; the service grew by {max(sizes) - sizes[0]:.0f} MB")
 
 
-SECTIONS = {section.__name__: section for section in (speed, tokens, streams, memory, stored, files, upload)}
+SECTIONS = {
+    section.__name__: section
+    for section in (speed, team, starts, prompts, tokens, prose, streams, memory, flood, stored, files, upload)
+}
 
 
 def main():

@@ -17,7 +17,7 @@ def locust(lab, url, *flags, **options):
 def main():
     with open_lab() as lab:
         server = lab.start()
-        flags = ["--users=10", "--spawn-rate=2", "--run-time=30s", "--stop-timeout=20", f"--html={REPORT}"]
+        flags = ["--users=12", "--spawn-rate=1", "--run-time=45s", "--stop-timeout=20", f"--html={REPORT}"]
         done = locust(lab, server.url, *flags, *sys.argv[1:])
     print(f"Report: {REPORT}")
     return done.returncode

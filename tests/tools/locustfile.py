@@ -1,4 +1,4 @@
-"""Load for locust: each user asks, reads the whole stream, thinks, and often follows up.
+"""Load for locust: each user asks, reads the whole stream, pauses to think, and usually follows up.
 
 Against a real model every turn costs money. `make load` runs this against the offline model.
 """
@@ -8,16 +8,17 @@ import random
 import time
 
 import requests
-from locust import User, between, events, task
+from locust import User, events, task
 
 SAMPLE_QUESTIONS = ["Which store did best in March?", "Which category sells best on weekends?"]
-FOLLOW_UP_SHARE = 0.5
+FOLLOW_UP_SHARE = 0.75
 
 
 @events.init_command_line_parser.add_listener
 def add_options(parser):
     parser.add_argument("--token", env_var="ANALYST_TOKEN", default="", is_secret=True, help="the bearer token")
     parser.add_argument("--question", action="append", help="ask this in place of the samples; may be repeated")
+    parser.add_argument("--think", type=float, default=5, help="the mean pause between a user's turns, in seconds")
 
 
 class TurnFailed(Exception):
@@ -25,7 +26,8 @@ class TurnFailed(Exception):
 
 
 class Asker(User):
-    wait_time = between(1, 3)
+    def wait_time(self):
+        return self.environment.parsed_options.think * random.uniform(0.5, 1.5)
 
     def on_start(self):
         options = self.environment.parsed_options

@@ -1,0 +1,37 @@
+"""The grader of `make eval`, against scripted answers. This says nothing of any model."""
+
+import subprocess
+import sys
+
+from tests.support.offline_model import CALL_COST, tool
+from tests.tools.eval_cases import cases
+
+
+def evaluate(lab, server, answers, *flags):
+    scripts = {case.question: [tool("StructuredOutput", answer=answers.get(case.name, case.right))] for case in cases()}
+    scripts |= {case.question: [{"status": 400}] for case in cases() if answers.get(case.name) == "fail"}
+    lab.model.call("POST", "/scripts", scripts)
+    command = [sys.executable, "-m", "tests.tools.evaluate", f"--host=127.0.0.1:{server.port}", *flags]
+    done = subprocess.run(command, env=lab.environment(), capture_output=True, text=True, timeout=300)
+    verdicts = {line[:14].strip(): line[14:23].strip() for line in done.stdout.splitlines()[2:14]}
+    assert not list(lab.workspace.glob("eval-*"))
+    return done, verdicts
+
+
+def test_right_and_wrong_answers_are_told_apart(lab, start):
+    server, ranked = start(ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=0, ANALYST_MAX_BUDGET_USD=0.1), cases()[6].right
+    wrong = {"total": cases()[0].right + 0.02, "ranking": ranked[::-1], "join": None, "unanswerable": 0}
+    right = {"best store": " millpond", "share": round(cases()[5].right, 1)}
+    done, verdicts = evaluate(lab, server, wrong | right | {"messy upload": "fail"}, "--token=sesame")
+    expected = {case.name: "right" for case in cases()} | dict.fromkeys(wrong, "wrong") | {"messy upload": "failed"}
+    assert verdicts == expected and "7 of 12 right" in done.stdout and "[12/12]" in done.stderr
+    assert done.returncode == 1 and "pass mark" in done.stderr
+    done, verdicts = evaluate(lab, server, {})
+    assert done.returncode == 1 and "401" in done.stderr and not verdicts
+
+
+def test_the_budget_ends_the_run_and_the_pass_mark_decides(lab, start):
+    server = start(ANALYST_WARM_ENGINES=0)
+    done, verdicts = evaluate(lab, server, {}, f"--budget={3.5 * CALL_COST}", "--pass-mark=3")
+    assert done.returncode == 0 and list(verdicts.values())[4:] == ["skipped"] * 8
+    assert "highest revenue in March" in str(lab.model_requests()[2]["messages"])  # the follow-up has its context

@@ -1,0 +1,96 @@
+"""The questions of `make eval`. Their answers are computed here from the tables, with no pandas and no agent."""
+
+import csv
+from collections import defaultdict
+from datetime import date
+from decimal import Decimal
+from typing import NamedTuple
+
+from tests.support.offline import PROJECT
+
+SAMPLES = ("products.csv", "sales.csv", "stores.csv")
+MESSY = "returns.csv"
+
+
+class Case(NamedTuple):
+    name: str
+    question: str
+    kind: str  # number, string or array
+    right: object  # None if the data cannot answer
+    tolerance: float = 0.011
+    follows_up: bool = False  # on the case before it
+
+
+def table(name):
+    with (PROJECT / "workspace" / name).open() as file:
+        return list(csv.DictReader(file))
+
+
+def joined_sales():
+    stores = {row["store_id"]: row for row in table("stores.csv")}
+    products = {row["product_id"]: row for row in table("products.csv")}
+    for sale in table("sales.csv"):
+        store, product = stores[sale["store_id"]], products[sale["product_id"]]
+        yield {
+            "day": date.fromisoformat(sale["date"]),
+            "store": store["name"],
+            "region": store["region"],
+            "product": product["name"],
+            "category": product["category"],
+            "units": int(sale["units"]),
+            "revenue": Decimal(sale["revenue"]),
+        }
+
+
+SALES = list(joined_sales())
+# Every 97th sale was refunded, four times over, so that some amounts have a thousands separator.
+RETURNS = [(sale["day"], sale["store"], sale["revenue"] * 4) for sale in SALES[::97]]
+
+
+def uploads():
+    """The sample tables, and one as a German spreadsheet would save it."""
+    lines = ["Refunds, first half of 2026;;", ";;", "Date;Store;Amount"]
+    for day, store, amount in RETURNS:
+        lines.append(f"{day:%d.%m.%Y};{store};{f'{amount:,.2f}'.translate(str.maketrans(',.', '.,'))}")
+    files = {name: (PROJECT / "workspace" / name).read_bytes() for name in SAMPLES}
+    return files | {MESSY: "\r\n".join([*lines, ""]).encode("utf-8-sig")}
+
+
+def total(where=lambda _: True, of="revenue"):
+    return float(sum(sale[of] for sale in SALES if where(sale)))
+
+
+def ranking(by, where=lambda _: True, of="revenue"):
+    sums = defaultdict(int)
+    for sale in filter(where, SALES):
+        sums[sale[by]] += sale[of]
+    return sorted(sums, key=sums.get, reverse=True)
+
+
+def in_month(month):
+    return lambda sale: sale["day"].month == month
+
+
+def cases():
+    best = ranking("store", in_month(3))[0]
+    weekend = ranking("category", lambda sale: sale["day"].weekday() >= 5)[0]
+    south = total(lambda sale: (sale["region"], sale["category"]) == ("South", "tools"))
+    span = total(lambda sale: date(2026, 2, 14) <= sale["day"] <= date(2026, 3, 3))
+    share = 100 * total(lambda sale: sale["category"] == "plants") / total()
+    growth = 100 * (total(in_month(4)) / total(in_month(3)) - 1)
+    in_april = total(lambda sale: sale["store"] == best and sale["day"].month == 4)
+    refunds = float(sum(amount for day, _, amount in RETURNS if day.month == 5))
+    return [
+        Case("total", "What is the total revenue?", "number", total()),
+        Case("best store", "Which store, by name, had the highest revenue in March?", "string", best),
+        Case("follow-up", "And what was that store's revenue in April?", "number", in_april, follows_up=True),
+        Case("join", "What revenue did the tools category make in the South region?", "number", south),
+        Case("date range", "What was the revenue from 14 February to 3 March, both included?", "number", span),
+        Case("share", "What percentage of all revenue came from the plants category?", "number", share, 0.051),
+        Case("ranking", "Rank all the stores by revenue, highest first. Give names.", "array", ranking("store")),
+        Case("units", "Which product, by name, sold the most units?", "string", ranking("product", of="units")[0]),
+        Case("weekends", "Which category has the highest revenue on Saturdays and Sundays?", "string", weekend),
+        Case("growth", "By what percentage did revenue grow from March to April?", "number", growth, 0.051),
+        Case("messy upload", f"According to {MESSY}, how much was refunded in May?", "number", refunds),
+        Case("unanswerable", "What was the profit in March, after the cost of the goods?", "number", None),
+    ]

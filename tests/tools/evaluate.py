@@ -1,0 +1,118 @@
+"""`make eval`: asks a deployment questions whose answers are known, and grades it. On a real model this costs money."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+import uuid
+from typing import NamedTuple
+
+import httpx
+
+from tests.tools.eval_cases import cases, uploads
+
+MOST_FOR_ONE_USD = 0.25
+FATAL = {"model_auth", "workspace_missing", "disk_full", "invalid"}  # every later question would fail too
+
+
+class Grade(NamedTuple):
+    verdict: str  # right, wrong, failed or skipped
+    answer: object = ""
+    cost: float = 0.0
+    seconds: float = 0.0
+    session_id: str | None = None
+
+
+def schema_for(case):
+    """Every answer may be null, so the schema does not give the unanswerable one away."""
+    answer = {"type": [case.kind, "null"], "description": "null if the data cannot answer the question"}
+    answer |= {"items": {"type": "string"}} if case.kind == "array" else {}
+    return {"type": "object", "properties": {"answer": answer}, "required": ["answer"]}
+
+
+def is_right(case, answer):
+    def plain(value):
+        return [plain(each) for each in value] if isinstance(value, list) else value.strip().casefold()
+
+    if case.right is None or answer is None:
+        return case.right is answer
+    return abs(answer - case.right) <= case.tolerance if case.kind == "number" else plain(answer) == plain(case.right)
+
+
+def ask(client, case, folder, budget, session_id):
+    message = f"{case.question} Use only the files in {folder}/. Give numbers to two decimals."
+    body = {"message": message, "session_id": session_id, "stream": False, "output_schema": schema_for(case)}
+    began = time.monotonic()
+    response = client.post("/chat", json=body | {"max_budget_usd": budget})
+    if response.status_code == 422 and "ANALYST_MAX_BUDGET_USD" in response.text:  # the server's own is lower
+        response = client.post("/chat", json=body)
+    ending = response.json()
+    # A turn that began and reports no cost may have spent all that it was allowed.
+    cost = ending.get("total_cost_usd", budget if "session_id" in ending else 0)
+    figures = cost, time.monotonic() - began, ending.get("session_id")
+    if ending.get("code") in FATAL:
+        sys.exit(f"The server cannot be asked: {ending['message']}")
+    if "output" not in ending:
+        return Grade("failed", ending.get("code"), *figures)
+    answer = ending["output"]["answer"]
+    return Grade("right" if is_right(case, answer) else "wrong", answer, *figures)
+
+
+def examine(client, folder, budget):
+    grades = []
+    for number, case in enumerate(everything := cases(), 1):
+        left = round(budget - sum(grade.cost for grade in grades), 6)
+        session_id = grades[-1].session_id if case.follows_up else None
+        print(f"[{number}/{len(everything)}] {case.name}: ", end="", file=sys.stderr, flush=True)
+        if left <= 0 or (case.follows_up and not session_id):
+            grades.append(Grade("skipped", "no budget left" if left <= 0 else "nothing to follow"))
+        else:
+            grades.append(ask(client, case, folder, min(left, MOST_FOR_ONE_USD), session_id))
+        print(grades[-1].verdict, file=sys.stderr)
+    return list(zip(everything, grades, strict=True))
+
+
+def report(graded):
+    def shown(value):
+        return "null" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+
+    print(f"\n{'Question':14}{'Verdict':9}{'USD':>7}{'Seconds':>9}  Answer")
+    for case, grade in graded:
+        wanted = f" (wanted {shown(case.right)}; conversation {grade.session_id})" * (grade.verdict == "wrong")
+        print(f"{case.name:14}{grade.verdict:9}{grade.cost:7.4f}{grade.seconds:9.1f}  {shown(grade.answer)}{wanted}")
+    right = sum(grade.verdict == "right" for _, grade in graded)
+    cost, seconds = sum(grade.cost for _, grade in graded), sum(grade.seconds for _, grade in graded)
+    print(f"\n{right} of {len(graded)} right, ${cost:.4f}, {seconds:.0f} s")
+    return right
+
+
+def main():
+    parser = argparse.ArgumentParser(prog='make eval ARGS="…"', description=__doc__)
+    parser.add_argument("--host", default="http://localhost:8000", help="the deployment (default: %(default)s)")
+    parser.add_argument("--token", default=os.environ.get("ANALYST_TOKEN"), help="default: ANALYST_TOKEN")
+    parser.add_argument("--budget", type=float, default=1.0, help="USD for the whole run (default: %(default)s)")
+    parser.add_argument("--pass-mark", type=int, default=10, help="right answers needed (default: %(default)s)")
+    flags = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the uploads are removed
+    host, folder = flags.host if "://" in flags.host else f"http://{flags.host}", f"eval-{uuid.uuid4().hex[:8]}"
+    headers = {"Authorization": f"Bearer {flags.token.strip()}"} if flags.token else {}
+    try:
+        with httpx.Client(base_url=host, headers=headers, timeout=httpx.Timeout(30, read=700)) as client:
+            try:
+                for name, content in uploads().items():
+                    if not (response := client.put(f"/files/{folder}/{name}", content=content)).is_success:
+                        sys.exit(f"The upload got {response.status_code}: {response.text[:300].strip()}")
+                right = report(examine(client, folder, flags.budget))
+            finally:
+                client.delete(f"/files/{folder}", params={"recursive": "true"})
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        sys.exit(f"No usable answer from {host}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if right < flags.pass_mark:
+        sys.exit(f"That is below the pass mark of {flags.pass_mark}.")
+
+
+if __name__ == "__main__":
+    main()
