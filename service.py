@@ -62,7 +62,7 @@ import translator
 from translator import ArtifactRemoved, ArtifactUpdate, Code, Ending, Failure, PlanProposed, Progress, log
 
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # --- POST /chat ---
 
@@ -167,7 +167,7 @@ class Turns:
         if stored and question.approve and question.approve != (pending and pending["approval_id"]):
             raise Refusal("stale_approval", translator.ADVICE["stale_approval"])
         room = len(self.running) < self.settings.max_concurrency * (1 + QUEUE_PER_SLOT)
-        turn = Turn(self, question, pending)
+        turn = Turn(self, question, pending or (stored.declined if stored else None))
         self.running[turn] = asyncio.create_task(self._see_through(turn, self.settings.queue_seconds if room else 0))
         if question.key:
             self.kept.by_key[question.key] = turn.log
@@ -263,8 +263,8 @@ class Turn:
             await turns.slots.acquire()
         try:
             self._queue_ms, trouble = self._elapsed_ms(), turns.trouble()
-            if job.session_id and job.pending and not (trouble or turns.pool.store.spend(job.session_id, job.pending)):
-                raise Failure("stale_approval")  # another replica took an answer first
+            if not trouble:
+                self._spend_approval()
             self.log.admit()
             if trouble:
                 raise trouble
@@ -272,6 +272,11 @@ class Turn:
                 await turns.pool.run(job, self._translation)
         finally:
             turns.slots.release()
+
+    def _spend_approval(self) -> None:
+        job, store = self._job, self._turns.pool.store
+        if job.session_id and job.pending and not store.spend(job.session_id, job.pending, yes=job.is_yes):
+            raise Failure("stale_approval")  # another replica took an answer first
 
     def _publish(self, event: Progress) -> None:
         self.log.append(event)
@@ -479,6 +484,7 @@ STATUSES = {
 STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
 MAX_KEY_CHARS = 255
 MAX_SCHEMA_BYTES = 1 << 16
+MAX_ARGUMENT_BYTES = 120_000  # a schema reaches the engine as one argument, escaped
 EXAMPLE = '{"message": "Which store did best in March?"}'
 INVISIBLE = {"Zs", "Zl", "Zp", "Cc", "Cf"}  # Unicode categories
 SESSION_ID = re.compile(r"\s*[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\s*", re.IGNORECASE | re.ASCII)
@@ -580,12 +586,15 @@ def as_amount(value: object) -> float | None:
 def as_schema(value: Any) -> dict[str, Any] | None:
     """The engine knows one draft only, so `$schema` goes. A named or recursive model has a `$ref` for its top."""
     with suppress(TypeError, KeyError, ValueError, AttributeError, RecursionError):
-        if len(json.dumps(value, separators=(",", ":"), allow_nan=False)) <= MAX_SCHEMA_BYTES:
+        if (
+            len(json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode())
+            <= MAX_SCHEMA_BYTES
+        ):
             schema = {name: part for name, part in value.items() if name != "$schema"}
             if "type" not in schema:
                 _, section, name = schema.pop("$ref").split("/")
                 schema = schema[section][name] | schema
-            return schema if schema["type"] == "object" else None
+            return schema if schema["type"] == "object" and len(json.dumps(schema)) <= MAX_ARGUMENT_BYTES else None
     return None
 
 
@@ -597,7 +606,7 @@ FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "detach": (as_flag, "true or false, without quotes. With httpie, write detach:=true"),
     "mode": (as_mode, '"auto", "approve" or "plan".'),
     "approve": (as_approval_id, "the approval_id of the pending request. To say no, send a message."),
-    "output_schema": (as_schema, 'a JSON Schema of at most 64 KB, not in quotes, whose top has "type": "object".'),
+    "output_schema": (as_schema, 'a JSON Schema of "type": "object", not in quotes, within 64 KB (120 KB escaped).'),
     "max_budget_usd": (as_amount, "a number above 0, without quotes."),
 }
 
@@ -977,6 +986,8 @@ class Workspace:
             is_folder = stat.S_ISDIR(os.lstat(path.name, dir_fd=parent).st_mode)
             if is_folder and not recursive:
                 raise Refusal("not_found", "That is a folder. To remove it and all that it holds, add ?recursive=true")
+            if is_folder and path != Path(self._spelled(name)):
+                raise Refusal("not_found", "That folder is reached through a link. Give its own path.")
             check(self._version(path))
             self._expect(dict.fromkeys(await self.scan(under(f"{path}/")) if is_folder else [str(path)]))
             await asyncio.to_thread(unlink)
@@ -1083,15 +1094,14 @@ class Artifacts:
     async def _catch_up(self, first_scan: asyncio.Task[None]) -> None:
         await first_scan
         while self._due:
-            self._due, before = False, self._known
+            self._due, before, settled = False, self._known, self.by_clients.copy()
             await self._scan()
             for path in await asyncio.to_thread(differences, before, self._known):
                 self._tell(path, self._known.get(path))
+                self.by_clients -= settled & {(path, None)}  # a later deletion of that path is the agent's
 
     def _tell(self, path: str, version: Version | None) -> None:
-        change = (path, version and version.content)
-        by_client = change in self.by_clients
-        self.by_clients -= {change, (path, None)}
+        by_client = (path, version and version.content) in self.by_clients
         if version is None:
             self.announced.pop(path, None)
             if not by_client:

@@ -61,9 +61,9 @@ Code = Literal[
     "bad_schema",
     "bad_output",
     "disk_full",
-    "stale_approval",  # only ever a refusal: no stream has opened
-    "busy",  # likewise
-    "client_left",  # only ever logged: nobody is there to read it
+    "stale_approval",  # these two are refusals: the asker's stream has not opened
+    "busy",
+    "client_left",  # for the log, and for other readers
 ]
 
 
@@ -217,13 +217,18 @@ class Terms:
 class Job:
     """What a turn asks of an engine."""
 
-    prompt: str | None  # None is a yes to `pending`, and a prompt is a no
+    prompt: str | None
     session_id: str | None
     pending: Approval | None
     mode: Mode
     terms: Terms
     emit: Emit
     before_change: Callable[[str], Awaitable[None]]  # given the session id before each call that could change a file
+
+    @property
+    def is_yes(self) -> bool:
+        """To `pending`. Any prompt is a no."""
+        return self.prompt is None
 
 
 # --- The pool ---
@@ -299,7 +304,7 @@ class Pool:
         return self._add(job)
 
     def _suitable(self, job: Job) -> "Engine | None":
-        if job.terms != Terms() or job.prompt is None:  # only a starting engine takes an approved call up
+        if job.terms != Terms() or job.is_yes:  # only a starting engine takes an approved call up
             return None
         if job.session_id:
             return self._holder(job.session_id)
@@ -320,15 +325,15 @@ class Pool:
             await engine.clear()
 
     async def look_up(self, session_id: str) -> "Stored | None":
-        """None unless this workspace has that conversation. A warm follow-up reads nothing."""
+        """None unless this workspace has that conversation. A warm follow-up reads nothing, and gets no totals."""
         if (engine := self._holder(session_id)) and not engine.pending:
             return Stored()
-        return await asyncio.to_thread(self.store.read, session_id)
+        stored = await asyncio.to_thread(self.store.read, session_id)
+        return stored if stored and self.store.size(session_id) else None  # it can be deleted while it is read
 
     async def delete(self, session_id: str) -> None:
         self.store.delete(session_id)  # first, so that no follow-up can find it meanwhile
         await self.release(session_id)
-        self.store.delete(session_id)  # what an engine wrote as it left
 
     async def release(self, session_id: str) -> None:
         """Wait until no engine is in that conversation. One writes to it as it leaves."""
@@ -373,7 +378,8 @@ class Pool:
         while True:
             self._turn_ended.clear()
             for each in self.idle.copy():
-                if not each.fit() or (not each.blank and time.monotonic() - each.idle_since > self._idle_seconds):
+                expired = not each.blank and time.monotonic() - each.idle_since > self._idle_seconds
+                if expired or not self._warm or not each.fit():
                     self._retire(each)
             try:
                 while engine := self._next_to_blank():
@@ -428,7 +434,7 @@ class Engine:
         self._config, self._store, self._workspace = config, store, folder_identity(config.workspace)
         self._referee = Referee()
         self._unfinished: tuple[Job, Translation] | None = None  # the turn that it may still be working on
-        self._takes_up = first_job is not None and first_job.prompt is None
+        self._takes_up = first_job is not None and first_job.is_yes
         self._enter(resume or str(uuid.uuid4()), blank=resume is None)
         scratch = Scratch(config.workspace, self.session_id)
         options = engine_options(config, self.terms, scratch, self._referee.on_call)
@@ -471,12 +477,13 @@ class Engine:
 
     async def _confirm_stored(self, last_message_id: str | None) -> None:
         """An engine that cannot write says nothing, and does not try again."""
+        before = self._stored_size or 0
         for pause in (0, TRANSCRIPT_LAG_SECONDS):
             await asyncio.sleep(pause)
-            if size := await asyncio.to_thread(self._store.whole, self.session_id, self._stored_size, last_message_id):
+            if size := await asyncio.to_thread(self._store.whole, self.session_id, before, last_message_id):
                 self._stored_size = size
                 return
-        raise Failure("disk_full", "This turn was not stored whole. Free some space where CLAUDE_CONFIG_DIR is.")
+        raise Failure("disk_full", NOT_STORED)
 
     async def _send(self, job: Job, translation: "Translation") -> None:
         if job.prompt is not None:
@@ -499,13 +506,12 @@ class Engine:
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
-        unwanted = self._unwanted()
         async with asyncio.timeout(ANSWER_SECONDS):
             await self._process.client.query("/clear")
             result = [None, *[message async for message in self._process.client.receive_response()]][-1]
         if not isinstance(result, sdk.ResultMessage) or result.is_error or result.session_id == self.session_id:
             raise EngineError("It did not leave its conversation.")
-        self._tidy(unwanted)
+        self._tidy()
         self._enter(result.session_id, blank=True)
 
     async def close(self) -> None:
@@ -515,26 +521,20 @@ class Engine:
                 for event in translation.feed_stopped(message):
                     job.emit(event)
 
-        unwanted, self._referee.job = self._unwanted(), None
+        self._referee.job = None
         # One that is waiting to run an approved call has no turn to interrupt yet, and would go on to a paid one.
         unasked = self._takes_up and not self._referee.asked.is_set()
         await self._process.close(last_words if self._unfinished else None, kill=unasked)
-        self._tidy(unwanted)
+        self._tidy()
 
     def abandon(self) -> None:
         """Kill it unheard, so that a prompt which it has not yet read cannot begin a second turn."""
         self._unfinished = None
         self._process.kill()
 
-    def _unwanted(self) -> bool:
-        """Whether its conversation is empty or was deleted. Leaving one writes its file all the same."""
-        return self.blank or (self._stored_size is not None and self._store.size(self.session_id) is None)
-
-    def _tidy(self, unwanted: bool) -> None:
+    def _tidy(self) -> None:
         self._process.scratch.tidy_after(self.session_id)
-        if unwanted:
-            with suppress(OSError):
-                self._store.delete(self.session_id)
+        self._store.delete_if_empty(self.session_id)
 
     def worn_out(self) -> bool:
         """Whether it should serve no more turns. A follow-up is promised half of the budget."""
@@ -574,6 +574,8 @@ def folder_identity(path: Path) -> tuple[int, int] | None:
 
 
 # --- Deciding tool calls ---
+# An approval's life: `decide` defers a call, which ends the turn and stays in the transcript. `Store.read` finds it
+# there, `Store.spend` takes one answer, and for a yes a new engine takes the call up and `Referee` lets it through.
 
 ANSWER_TOOL = "StructuredOutput"  # the engine's own, for an answer that fits a schema
 CHANGE_NOTHING = ("Read", "Glob", "Grep", ANSWER_TOOL)
@@ -596,7 +598,8 @@ class Referee:
         try:
             await self.asked.wait()  # an approved call is taken up as the engine starts
             approved, self._approved = self._approved, None
-            if self.job is None or approved not in (None, tool_id):
+            declined = self.job and self.job.pending and not approved and self.job.pending["tool_id"] == tool_id
+            if self.job is None or declined or approved not in (None, tool_id):
                 return verdict("deny", "Nobody asked for this call.")
             if refusal := decide(self.job.mode, call["tool_name"], approved=approved is not None):
                 return refusal
@@ -674,6 +677,10 @@ INCURABLE = {
     r"max_output_tokens": "The answer outgrew the model's output limit. Ask for less, or for a file.",
     r"^413|prompt is too long": "The conversation is too large for the model. Start a new one, and put data in files.",
 }
+NOT_STORED = (
+    "This turn was not stored whole: the disk filled while it ran, or the conversation was deleted. "
+    "Check the space where CLAUDE_CONFIG_DIR is, and start a new conversation."
+)
 CLOUD_AUTH = (
     "The server's cloud credentials are missing or expired, or may not use this model. "
     "Check them and their permissions at the cloud provider, and restart the server."
@@ -945,7 +952,7 @@ def clip(value: Any) -> Any:
 TITLE_CHARS = 100
 PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
 TAIL_BYTES = 1 << 13
-DEFERRAL_REACH = 1 << 19  # the engine looks for a deferred call in the last 1 MiB only
+RECENT_BYTES = 1 << 19  # the engine looks for a deferred call in the last 1 MiB only
 # What the engine puts in place of the result of a call that was stopped, or got a no.
 NOT_RESULTS = (
     "The user doesn't want to proceed",
@@ -959,6 +966,7 @@ Row = dict[str, Any]  # a line of a transcript
 class Stored(NamedTuple):
     totals: Totals = Totals()
     approval: Approval | None = None  # the pending one
+    declined: Approval | None = None  # one that had a no, whose turn failed before the model heard it
 
 
 class Summary(NamedTuple):
@@ -989,17 +997,19 @@ class Store:
                         call = still_deferred(call, row)
                         if row.get("type") == "cost-state":
                             totals = Totals(row["totalCostUSD"], row["modelUsage"])
-                return Stored(totals, call if call and not self._receipt(session_id, call).exists() else None)
+                answered = self._answer_to(session_id, call) if call else None
+                return Stored(totals, call if answered is None else None, call if answered == "no" else None)
         return None
 
-    def spend(self, session_id: str, call: Approval) -> bool:
-        """Use up an approval, with a yes or a no. True for exactly one caller, on whichever replica."""
+    def spend(self, session_id: str, call: Approval, *, yes: bool) -> bool:
+        """Use up an approval. A yes holds for exactly one caller, on whichever replica; a no may be repeated."""
         receipt = self._receipt(session_id, call)
         receipt.parent.mkdir(exist_ok=True)
         try:
-            receipt.touch(exist_ok=False)
+            with receipt.open("x") as file:
+                file.write("yes" if yes else "no")
         except FileExistsError:
-            return False
+            return not yes and self._answer_to(session_id, call) == "no"
         return True
 
     def bring_forward(self, session_id: str) -> None:
@@ -1010,7 +1020,7 @@ class Store:
             for each in file:
                 if any("attachment" in row for row in rows([each], b'"hook_deferred_tool"')):
                     line, end = each, file.tell()
-            if file.tell() - end > DEFERRAL_REACH:
+            if file.tell() - end > RECENT_BYTES:
                 file.write(line)
 
     def history(self, session_id: str) -> list[Progress | UserMessage]:
@@ -1036,20 +1046,26 @@ class Store:
                 stand_ins.pop(summary.session_id, None)
         return sorted([*found, *stand_ins.values()], reverse=True)[:count]
 
-    def whole(self, session_id: str, after: int | None, last_message_id: str | None) -> int | None:
+    def whole(self, session_id: str, after: int, last_message_id: str | None) -> int | None:
         """The file's size, if it has that message, and each row past `after` bytes has the row that it follows."""
-        with suppress(FileNotFoundError, NotADirectoryError):
-            text = self._path(session_id).read_bytes()
-            new = list(rows(text[after:].splitlines(), b'"parentUuid"'))
-            older = {last_message_id, *(row.get("parentUuid") for row in new)} - {row.get("uuid") for row in new}
-            if new and all(text.rfind(f'"uuid":"{each}"'.encode(), 0, after or 0) >= 0 for each in older if each):
-                return len(text)
+        with suppress(FileNotFoundError, NotADirectoryError), self._path(session_id).open("rb") as file:
+            file.seek(after)
+            new, size = list(rows(file, b'"parentUuid"')), file.tell()
+            older = {last_message_id, *(row.get("parentUuid") for row in new)} - {
+                None,
+                *(row.get("uuid") for row in new),
+            }
+            for start in (max(0, after - RECENT_BYTES), 0):  # they are nearly always close by
+                file.seek(start)
+                before = file.read(after - start)
+                if new and all(f'"uuid":"{each}"'.encode() in before for each in older):
+                    return size
         return None
 
     def api_error(self, session_id: str, after: int) -> str:
         """The API's own words about the latest failed call, if it is stored past that many bytes."""
         with suppress(OSError), self._path(session_id).open("rb") as file:
-            file.seek(max(after, file.seek(0, os.SEEK_END) - DEFERRAL_REACH))
+            file.seek(max(after, file.seek(0, os.SEEK_END) - RECENT_BYTES))
             for row in rows(reversed(file.readlines()), b'"api_error"'):
                 if row.get("subtype") == "api_error":
                     return str(row["error"].get("message"))
@@ -1075,15 +1091,26 @@ class Store:
             return -1
 
     def delete(self, session_id: str) -> None:
+        (path := self._path(session_id)).unlink(missing_ok=True)
+        shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+
+    def delete_if_empty(self, session_id: str) -> None:
+        """An engine writes to a conversation as it leaves, even to one that was blank or has been deleted."""
+        with suppress(OSError), self._path(session_id).open("rb") as file:
+            if not any(b'"promptSource":"sdk"' in line for line in file):
+                self.delete(session_id)
+
+    def _answer_to(self, session_id: str, call: Approval) -> str | None:
         with suppress(FileNotFoundError):
-            sdk.delete_session(session_id)
+            return self._receipt(session_id, call).read_text()
+        return None
 
     def _receipt(self, session_id: str, call: Approval) -> Path:
         """In the conversation's own folder, which is deleted with it."""
         return self._path(session_id).with_suffix("") / f"answered-{quote(call['approval_id'], safe='')}"
 
     def _summary(self, path: str) -> Summary | None:
-        with suppress(FileNotFoundError), open(path, "rb") as file:
+        with suppress(FileNotFoundError, IsADirectoryError, PermissionError), open(path, "rb") as file:
             if (question := self._first_question(file)) is not None:
                 return Summary.of(Path(path).stem, question, last_message_time(file))
         return None

@@ -1,7 +1,7 @@
 openapi: 3.1.0
 info:
   title: analyst-stream
-  version: 0.1.0
+  version: 0.2.0
   description: >-
     A data analyst that streams its work as server-sent events. Later releases only add routes, events, fields and
     codes, so ignore those that you do not know. A method that a route does not take gets a 405 Refusal.
@@ -17,6 +17,11 @@ paths:
       operationId: chat
       summary: Run one turn
       description: Also at /chat/.
+      parameters:
+        - name: Idempotency-Key
+          in: header
+          description: The turn goes on if its client leaves, and a request with the same key and fields joins it.
+          schema: {type: string, minLength: 1, maxLength: 255}
       requestBody:
         required: true
         description: Read as JSON whatever its Content-Type. At most 1 MiB.
@@ -33,15 +38,21 @@ paths:
               schema: {$ref: "#/components/schemas/Event"}
             application/json:
               schema: {$ref: "#/components/schemas/Complete"}
+        "202":
+          description: With detach true and stream false, the turn has begun.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/SessionStart"}
         "400": {$ref: "#/components/responses/Refusal"}
         "401": {$ref: "#/components/responses/Refusal"}
         "403": {$ref: "#/components/responses/Refusal"}
         "404": {$ref: "#/components/responses/Refusal"}
+        "408": {$ref: "#/components/responses/Refusal"}
         "409": {$ref: "#/components/responses/Refusal"}
         "413": {$ref: "#/components/responses/Refusal"}
         "422": {$ref: "#/components/responses/Refusal"}
         "424":
-          description: With stream false, the turn began and then failed.
+          description: With stream false, the turn began and then failed, or was stopped.
           content:
             application/json:
               schema: {$ref: "#/components/schemas/Error"}
@@ -57,11 +68,94 @@ paths:
                   - $ref: "#/components/schemas/Refusal"
                   - $ref: "#/components/schemas/Error"
 
+  /sessions:
+    get:
+      operationId: listSessions
+      summary: List the conversations
+      parameters:
+        - {name: limit, in: query, schema: {type: integer, minimum: 0, maximum: 500, default: 50}}
+        - {name: offset, in: query, schema: {type: integer, minimum: 0, default: 0}}
+      responses:
+        "200":
+          description: Newest first.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Sessions"}
+        "401": {$ref: "#/components/responses/Refusal"}
+        "403": {$ref: "#/components/responses/Refusal"}
+        "422": {$ref: "#/components/responses/Refusal"}
+
+  /sessions/{id}:
+    parameters:
+      - $ref: "#/components/parameters/SessionId"
+    get:
+      operationId: readSession
+      summary: Read a conversation back
+      responses:
+        "200":
+          description: Its state and its stored history.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/Session"}
+        "401": {$ref: "#/components/responses/Refusal"}
+        "403": {$ref: "#/components/responses/Refusal"}
+        "404": {$ref: "#/components/responses/Refusal"}
+    delete:
+      operationId: deleteSession
+      summary: Delete a conversation, but not its files
+      responses:
+        "204": {description: Deleted.}
+        "401": {$ref: "#/components/responses/Refusal"}
+        "403": {$ref: "#/components/responses/Refusal"}
+        "404": {$ref: "#/components/responses/Refusal"}
+        "409": {$ref: "#/components/responses/Refusal"}
+
+  /sessions/{id}/events:
+    parameters:
+      - $ref: "#/components/parameters/SessionId"
+    get:
+      operationId: rejoin
+      summary: Read the latest turn, from its first event to its ending
+      parameters:
+        - {name: Last-Event-ID, in: header, description: Resume after that event., schema: {type: string}}
+      responses:
+        "200":
+          description: The frames of POST /chat, each with an id line first.
+          content:
+            text/event-stream:
+              schema: {$ref: "#/components/schemas/Event"}
+        "204": {description: Last-Event-ID is the ending's.}
+        "401": {$ref: "#/components/responses/Refusal"}
+        "403": {$ref: "#/components/responses/Refusal"}
+        "404": {$ref: "#/components/responses/Refusal"}
+
+  /sessions/{id}/stop:
+    parameters:
+      - $ref: "#/components/parameters/SessionId"
+    post:
+      operationId: stop
+      summary: Stop the running turn
+      responses:
+        "200":
+          description: The ending that its readers get, which is complete if the turn had just finished.
+          content:
+            application/json:
+              schema:
+                oneOf:
+                  - $ref: "#/components/schemas/Error"
+                  - $ref: "#/components/schemas/Complete"
+        "401": {$ref: "#/components/responses/Refusal"}
+        "403": {$ref: "#/components/responses/Refusal"}
+        "404": {$ref: "#/components/responses/Refusal"}
+        "409": {$ref: "#/components/responses/Refusal"}
+
   /files:
     get:
       operationId: listFiles
       summary: List the workspace
       description: Also at /files/.
+      parameters:
+        - {name: prefix, in: query, description: Only the paths that start with this., schema: {type: string}}
       responses:
         "200":
           description: Every file that can be downloaded, sorted by path.
@@ -79,16 +173,20 @@ paths:
         required: true
         description: Relative to the workspace. It may hold slashes, and no part of it may begin with a dot.
         schema: {type: string}
+      - {name: If-Match, in: header, schema: {type: string}}
+      - {name: If-None-Match, in: header, schema: {type: string}}
     get:
       operationId: downloadFile
       summary: Download a file
       responses:
         "200": {$ref: "#/components/responses/Bytes"}
         "206": {$ref: "#/components/responses/Bytes"}
+        "304": {description: If-None-Match has the file's ETag.}
         "400": {description: A malformed Range.}
         "401": {$ref: "#/components/responses/Refusal"}
         "403": {$ref: "#/components/responses/Refusal"}
         "404": {$ref: "#/components/responses/Refusal"}
+        "412": {$ref: "#/components/responses/Refusal"}
         "416": {description: A Range beyond the file.}
         "503": {$ref: "#/components/responses/Refusal"}
     put:
@@ -100,10 +198,12 @@ paths:
         content:
           application/octet-stream: {}
       responses:
-        "201": {description: Created.}
-        "204": {description: Replaced.}
+        "201": {description: Created. ETag names the new version.}
+        "204": {description: Replaced. ETag names the new version.}
         "401": {$ref: "#/components/responses/Refusal"}
         "403": {$ref: "#/components/responses/Refusal"}
+        "408": {$ref: "#/components/responses/Refusal"}
+        "412": {$ref: "#/components/responses/Refusal"}
         "413": {$ref: "#/components/responses/Refusal"}
         "415": {$ref: "#/components/responses/Refusal"}
         "422": {$ref: "#/components/responses/Refusal"}
@@ -111,12 +211,16 @@ paths:
         "507": {$ref: "#/components/responses/Refusal"}
     delete:
       operationId: deleteFile
-      summary: Delete a file
+      summary: Delete a file or a folder
+      parameters:
+        - {name: recursive, in: query, description: A folder needs this., schema: {type: boolean, default: false}}
       responses:
         "204": {description: Deleted.}
         "401": {$ref: "#/components/responses/Refusal"}
         "403": {$ref: "#/components/responses/Refusal"}
         "404": {$ref: "#/components/responses/Refusal"}
+        "412": {$ref: "#/components/responses/Refusal"}
+        "422": {$ref: "#/components/responses/Refusal"}
         "503": {$ref: "#/components/responses/Refusal"}
 
   /healthz:
@@ -145,6 +249,9 @@ components:
   securitySchemes:
     token: {type: http, scheme: bearer, description: The server's ANALYST_TOKEN if it has one.}
 
+  parameters:
+    SessionId: {name: id, in: path, required: true, schema: {type: string, format: uuid}}
+
   responses:
     Refusal:
       description: The request was turned away. The message names the cause and the cure.
@@ -153,6 +260,9 @@ components:
           schema: {$ref: "#/components/schemas/Refusal"}
     Bytes:
       description: The file, or the range asked for.
+      headers:
+        ETag:
+          schema: {type: string}
       content:
         "*/*": {}
     Health:
@@ -164,12 +274,21 @@ components:
   schemas:
     Question:
       type: object
-      required: [message]
+      anyOf:
+        - required: [message]
+        - required: [approve, session_id]
       additionalProperties: false
       properties:
-        message: {type: string, minLength: 1, description: Not blank.}
+        message: {type: [string, "null"], minLength: 1, description: Not blank.}
         session_id: {type: [string, "null"], format: uuid, description: Continues that conversation.}
         stream: {type: [boolean, "null"], default: true}
+        detach: {type: [boolean, "null"], default: false, description: The turn goes on if its client leaves.}
+        mode:
+          enum: [auto, approve, plan, null]
+          description: For this turn. The default is auto, or approve while an approval is pending.
+        approve: {type: [string, "null"], description: A yes to the pending approval_id. In place of message.}
+        output_schema: {type: [object, "null"], description: A JSON Schema of an object. At most 64 KB.}
+        max_budget_usd: {type: [number, "null"], exclusiveMinimum: 0, description: At most the server's own.}
 
     Event:
       oneOf:
@@ -179,7 +298,11 @@ components:
         - $ref: "#/components/schemas/ToolUseStart"
         - $ref: "#/components/schemas/ToolResult"
         - $ref: "#/components/schemas/Retry"
+        - $ref: "#/components/schemas/Compacting"
         - $ref: "#/components/schemas/ArtifactUpdate"
+        - $ref: "#/components/schemas/ArtifactRemoved"
+        - $ref: "#/components/schemas/ApprovalRequest"
+        - $ref: "#/components/schemas/PlanProposed"
         - $ref: "#/components/schemas/Complete"
         - $ref: "#/components/schemas/Error"
     SessionStart:
@@ -211,7 +334,7 @@ components:
         type: {const: tool_use_start}
         tool_id: {type: string}
         tool_name: {type: string}
-        tool_input: {type: object, description: Long strings in it are clipped.}
+        tool_input: {type: object, description: Long strings in it are clipped in a stream and whole in history.}
     ToolResult:
       description: A tool came back.
       type: object
@@ -221,6 +344,7 @@ components:
         tool_id: {type: string}
         content: {type: string, description: Clipped to 2000 characters and a note.}
         is_error: {type: boolean}
+        tail: {type: string, description: The last 500 characters if content is clipped.}
     Retry:
       description: The model call is tried again.
       type: object
@@ -240,6 +364,53 @@ components:
         path: {type: string}
         kind: {enum: [image, markdown, file]}
         size: {type: integer, minimum: 0}
+    ArtifactRemoved:
+      description: A workspace file that was there is gone.
+      type: object
+      required: [type, path]
+      properties:
+        type: {const: artifact_removed}
+        path: {type: string}
+    Compacting:
+      description: The engine is summarising a long conversation, so a pause follows.
+      type: object
+      required: [type]
+      properties:
+        type: {const: compacting}
+    ApprovalRequest:
+      description: This call has not run, and waits for a person. Just before complete.
+      type: object
+      required: [type, approval_id, tool_id, tool_name, tool_input]
+      properties:
+        type: {const: approval_request}
+        approval_id: {type: string}
+        tool_id: {type: string}
+        tool_name: {type: string}
+        tool_input: {type: object, description: Whole.}
+    Approval:
+      description: The pending approval_request.
+      type: object
+      required: [approval_id, tool_id, tool_name, tool_input]
+      properties:
+        approval_id: {type: string}
+        tool_id: {type: string}
+        tool_name: {type: string}
+        tool_input: {type: object}
+    PlanProposed:
+      description: The plan, which is also the reply. Just before complete.
+      type: object
+      required: [type, plan_id, markdown]
+      properties:
+        type: {const: plan_proposed}
+        plan_id: {type: string}
+        markdown: {type: string}
+    UserMessage:
+      description: A question as it was sent. Only history has these.
+      type: object
+      required: [type, text]
+      properties:
+        type: {const: user_message}
+        text: {type: string}
     Complete:
       description: The turn succeeded. The figures are this turn's alone.
       type: object
@@ -259,6 +430,8 @@ components:
             cache_read_input_tokens: {type: integer}
         total_cost_usd: {type: number, minimum: 0}
         duration_ms: {type: integer, minimum: 0}
+        approval: {$ref: "#/components/schemas/Approval"}
+        output: {type: object, description: Valid against output_schema.}
     Error:
       description: The turn failed. It has a session_id if it had begun.
       type: object
@@ -267,7 +440,8 @@ components:
         type: {const: error}
         code:
           enum: [workspace_missing, model_auth, model_unavailable, model_error, max_steps, max_budget, timeout,
-                 engine_failed, shutting_down]
+                 engine_failed, shutting_down, stopped, too_large, bad_schema, bad_output, disk_full, client_left, busy,
+                 stale_approval]
         message: {type: string}
         session_id: {type: string, format: uuid}
         files: {type: array, items: {type: string}}
@@ -280,8 +454,42 @@ components:
         type: {const: error}
         code:
           enum: [bad_json, unauthorized, forbidden, not_found, bad_method, session_busy, too_large, bad_upload, invalid,
-                 internal_error, busy, shutting_down, workspace_missing, disk_full]
+                 internal_error, busy, shutting_down, workspace_missing, disk_full, timeout, not_running,
+                 stale_approval, changed, bad_schema]
         message: {type: string}
+    Sessions:
+      type: object
+      required: [sessions]
+      properties:
+        sessions:
+          type: array
+          items:
+            type: object
+            required: [session_id, title, updated, running]
+            properties:
+              session_id: {type: string, format: uuid}
+              title: {type: string, description: The start of the first question.}
+              updated: {type: string, format: date-time}
+              running: {type: boolean}
+    Session:
+      type: object
+      required: [session_id, running, approval, files, events]
+      properties:
+        session_id: {type: string, format: uuid}
+        running: {type: boolean}
+        approval:
+          oneOf:
+            - $ref: "#/components/schemas/Approval"
+            - type: "null"
+        files: {type: array, items: {type: string}, description: Those in its folder.}
+        events:
+          type: array
+          items:
+            oneOf:
+              - $ref: "#/components/schemas/UserMessage"
+              - $ref: "#/components/schemas/TextDelta"
+              - $ref: "#/components/schemas/ToolUseStart"
+              - $ref: "#/components/schemas/ToolResult"
     Files:
       type: object
       required: [files]

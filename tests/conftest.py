@@ -36,7 +36,7 @@ def shared_lab():
 def server(shared_lab):
     """One service for the tests that leave it as they found it."""
     return shared_lab.start(
-        ANALYST_WARM_ENGINES=2, ANALYST_MAX_CONCURRENCY=4, CLAUDE_CODE_MAX_RETRIES=2, ANALYST_MAX_UPLOAD_BYTES=1_000_000
+        ANALYST_WARM_ENGINES=2, ANALYST_MAX_CONCURRENCY=6, CLAUDE_CODE_MAX_RETRIES=2, ANALYST_MAX_UPLOAD_BYTES=1_000_000
     )
 
 

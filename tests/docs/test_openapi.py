@@ -10,7 +10,7 @@ import yaml
 import service
 import translator
 from tests.support.offline import PROJECT
-from tests.support.offline_model import bash, script
+from tests.support.offline_model import TOO_LONG, bash, script, tool
 
 SPEC = yaml.safe_load((PROJECT / "docs/openapi.yaml").read_text())
 SCHEMAS = SPEC["components"]["schemas"]
@@ -36,8 +36,19 @@ def documented(route, method, status):
 
 
 def test_every_kind_of_event_validates(server):
-    busy = {"thinking": "Hm.", "text": "Looking. ", "tries": [{"status": 529}], **bash("echo x > openapi.md")}
-    events = server.chat(script(busy, {"text": "Done."})).events + server.chat(script({"status": 400})).events
+    busy = {"thinking": "Hm.", "text": "Looking. ", "tries": [{"status": 529}], **bash("seq 999 | tee openapi.md")}
+    session_id, events = None, []
+    for steps, fields_ in [
+        ([busy], {}),
+        ([bash("rm openapi.md")], {}),
+        ([{"text": "A plan.", "tries": [TOO_LONG]}], {"mode": "plan"}),
+        ([tool("StructuredOutput", total=1)], {"output_schema": {"type": "object"}}),
+        ([{"status": 400}], {}),
+        ([bash("true")], {"mode": "approve"}),
+    ]:
+        story = server.chat(script(*steps), session_id=session_id, **fields_)
+        session_id, events = story.session_id, events + story.events
+    validate(server.call("GET", f"/sessions/{session_id}").json(), {"$ref": "#/components/schemas/Session"})
     schema = documented("/chat", "POST", 200)["content"]["text/event-stream"]["schema"]
     for event in events:
         validate(event, schema)
@@ -46,7 +57,19 @@ def test_every_kind_of_event_validates(server):
 
 def test_every_routes_answers_validate(server):
     unknown = "00000000-0000-4000-8000-000000000000"
+    running = server.ask(script(bash("sleep 99")), detach=True, stream=False).finish().json()["session_id"]
     calls = [
+        (202, "POST", "/chat", {"message": script(), "stream": False, "detach": True}),
+        (409, "DELETE", f"/sessions/{running}"),
+        (200, "POST", f"/sessions/{running}/stop"),
+        (409, "POST", f"/sessions/{running}/stop"),
+        (409, "POST", "/chat", {"session_id": running, "approve": "x"}),
+        (422, "POST", "/chat", {"message": "hi", "stream": False, "output_schema": {"type": "object", "odd": 1}}),
+        (200, "GET", f"/sessions/{running}/events"),
+        (200, "GET", f"/sessions/{running}"),
+        (200, "GET", "/sessions"),
+        (204, "DELETE", f"/sessions/{running}"),
+        (404, "GET", f"/sessions/{running}/events"),
         (200, "POST", "/chat", {"message": script(), "stream": False, "session_id": None}),
         (424, "POST", "/chat", {"message": script({"status": 400}), "stream": False}),
         (400, "POST", "/chat", "{"),
@@ -59,6 +82,8 @@ def test_every_routes_answers_validate(server):
         (415, "PUT", "/files/openapi.txt", "x", {"Content-Type": "multipart/form-data"}),
         (422, "PUT", "/files/openapi.txt", ""),
         (200, "GET", "/files/openapi.txt"),
+        (304, "GET", "/files/openapi.txt", None, {"If-None-Match": "*"}),
+        (412, "PUT", "/files/openapi.txt", "x", {"If-None-Match": "*"}),
         (206, "GET", "/files/openapi.txt", None, {"Range": "bytes=0-1"}),
         (416, "GET", "/files/openapi.txt", None, {"Range": "bytes=9-"}),
         (204, "DELETE", "/files/openapi.txt"),
@@ -69,10 +94,13 @@ def test_every_routes_answers_validate(server):
     ]
     called = set()
     for status, method, path, *rest in calls:
-        answer, route = server.call(method, path, *rest), re.sub("(?<=/files/).+", "{path}", path)
+        answer, route = (
+            server.call(method, path, *rest),
+            re.sub("(?<=/files/).+", "{path}", path.replace(running, "{id}")),
+        )
         content = documented(route, method, status).get("content", {"*/*": {}})
         assert answer.status == status and {"*/*", answer.headers.get_content_type()} & set(content)
-        if "application/json" in content:
+        if answer.headers.get_content_type() == "application/json":
             validate(answer.json(), content["application/json"]["schema"])
         if rest and isinstance(rest[0], dict):
             validate(rest[0], SCHEMAS["Question"])
@@ -83,9 +111,10 @@ def test_every_routes_answers_validate(server):
 
 
 def test_the_pages_name_every_code_and_setting():
-    codes = {*service.STATUSES, *get_args(translator.Code)} - {"client_left"}
+    codes = {*service.STATUSES, *get_args(translator.Code)}
     assert codes == {code for name in ("Error", "Refusal") for code in SCHEMAS[name]["properties"]["code"]["enum"]}
     assert codes <= set(re.findall(r"`(\w+)`", (PROJECT / "docs/api.md").read_text()))
     rows = re.findall(r"^\| `ANALYST_(\w+)`", (PROJECT / "docs/deploy.md").read_text(), re.MULTILINE)
     assert set(rows) == {each.name.upper() for each in fields(service.Settings)}
+    assert set(service.FIELDS) == set(SCHEMAS["Question"]["properties"])
     assert SPEC["info"]["version"] == service.__version__

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.grammar import Story
 from tests.support.lab import free_port
 from tests.support.manual import example, program
 from tests.support.offline_model import bash, script
+from tests.support.relay import dropping_relay
 
 ANSWER = "**Millpond** took the most in March: 67,259.95"
 CLIENTS = "docs/clients.md"
@@ -23,7 +25,8 @@ def run(server, shared_lab, tmp_path):
     (tmp_path / "config.json").write_text('{"disable_update_warnings": true}')  # or httpie asks its home site
     terminal, keyboard = os.openpty()
 
-    def run(code, *arguments, interpreter=("sh", "-e"), name="example", port=server.port):
+    def run(code, *arguments, interpreter=("sh", "-e"), name="example", port=server.port, typed=""):
+        os.write(terminal, typed.encode())
         (tmp_path / name).write_text(code.replace("localhost:8000", f"127.0.0.1:{port}"))
         env = shared_lab.environment(HTTPIE_CONFIG_DIR=tmp_path)
         command = [*interpreter, name, *arguments]
@@ -54,11 +57,20 @@ def test_the_readmes_stream_is_what_its_curl_line_prints(run):
     assert {(each["type"], *each) for each in printed} == {(each["type"], *each) for each in story.events}
 
 
-def test_the_readmes_chart(run, tmp_path):
+def test_six_people_running_the_readmes_chart_at_once_each_get_their_own(server, shared_lab, tmp_path):
     program("curl"), program("jq")
-    (tmp_path / "data.csv").write_text("a,b\n")
-    assert run(example("README.md", "Bring data, get a chart")).returncode == 0
-    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    code = example("README.md", "Bring data, get a chart").replace("localhost:8000", f"127.0.0.1:{server.port}")
+
+    def person(number):
+        (desk := tmp_path / str(number)).mkdir()
+        (desk / "data.csv").write_text("a,b\n")
+        subprocess.run(["sh", "-ec", code], cwd=desk, env=shared_lab.environment(), capture_output=True, check=True)
+        answer = json.loads((desk / "answer.json").read_text())
+        assert answer["files"] == [f"out/{answer['session_id']}/{name}" for name in ("revenue.png", "report.md")]
+        return (desk / "chart.png").read_bytes()[:4]
+
+    with ThreadPoolExecutor(6) as people:
+        assert list(people.map(person, range(6))) == [b"\x89PNG"] * 6
 
 
 def test_the_file_commands(run, tmp_path):
@@ -113,6 +125,8 @@ def test_javascript(run):
     code, node = example(CLIENTS, "JavaScript, with fetch", "js"), {"interpreter": [program("node")], "name": "ask.mjs"}
     done = run(quickly(code, {"text": "One 🌿 three.", "tries": [{"cut": 2}]}), **node)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "One 🌿 three.")
+    looked = quickly(code, {"text": "Let me look.", **bash("true")})
+    assert run(looked, **node).stdout.endswith("Let me look.\n\nDone.\n")
     done = run(quickly(code, {"status": 400}), **node)
     assert done.returncode == 1 and "model API refused" in done.stderr
 
@@ -135,3 +149,69 @@ def test_old_conversations_can_be_removed(run, tmp_path):
         os.utime(store / name, (0, 0))
     run(example("docs/deploy.md", "Conversations").replace("/data/claude", str(tmp_path)))
     assert os.listdir(store) == ["recent.jsonl"]
+
+
+def test_a_job_is_collected_later_or_stopped(run):
+    program("curl"), program("jq")
+    ending, history = map(json.loads, run(example(CLIENTS, "Start a job, and collect it later")).stdout.splitlines())
+    assert ending["reply"].startswith(ANSWER) and history["events"][0]["text"] == MARCH
+    assert json.loads(run(quickly(example(CLIENTS, "Stop a turn"), bash("sleep 99"))).stdout)["code"] == "stopped"
+
+
+def test_curls_retry_after_a_timeout_pays_once(run, folder):
+    program("curl"), program("openssl")
+    code = quickly(example(CLIENTS, "A safe retry"), bash(f"echo ran >> {folder}/runs; sleep 1"))
+    done = run(code.replace("--max-time 60", "--max-time 0.5").replace("--retry 10", "--retry 30"))
+    assert "timed out" in done.stderr and json.loads(done.stdout)["type"] == "complete"
+    assert (folder / "runs").read_text() == "ran\n"
+
+
+def test_the_approval_loop(run, folder):
+    program("curl"), program("jq")
+    question = script(bash(f"touch {folder}/first"), bash(f"touch {folder}/second"))
+    done = run(example(CLIENTS, "Ask y/n at each approval"), question, typed="Y\nn\n")
+    assert done.stdout.count("Run it?") == 2 and done.stdout.endswith("Then I will leave it.\n")
+    assert os.listdir(folder) == ["first"]
+
+
+def test_plan_then_go(run):
+    program("curl"), program("jq")
+    assert f"Shall I go ahead?\n{ANSWER}" in run(example(CLIENTS, "Plan, then go")).stdout
+
+
+def test_a_typed_answer(run):
+    done = run(example(CLIENTS, "A typed answer in Python", "python"), interpreter=[sys.executable])
+    assert done.stdout == "name='Millpond' revenue=67259.95\n"
+
+
+@pytest.mark.parametrize("kind", ["fetch", "EventSource"])
+def test_rejoining_after_a_drop_gives_each_event_once(run, server, kind):
+    node = [program("node"), "--experimental-eventsource"]
+    if subprocess.run([*node, "-e", ""], capture_output=True).returncode:
+        node = node[:1] if kind == "fetch" else pytest.skip("this Node has no EventSource")
+    code = quickly(example(CLIENTS, f"Rejoin after a drop, with {kind}", "js"), {"text": "word " * 20, "pace": 0.02})
+    if kind == "EventSource":  # unlike a page, Node would exit while it waits to reconnect
+        code += "const open = setInterval(() => source.readyState === source.CLOSED && clearInterval(open), 50);"
+    with dropping_relay(server.port, after=b"text_delta") as relay:
+        done = run(code, interpreter=node, name="rejoin.mjs", port=relay.port)
+    assert done.returncode == 0 and Story(map(json.loads, done.stdout.splitlines())).prose == "word " * 20
+    assert relay.dropped
+
+
+def test_a_chart_is_fetched_with_a_token(run, start):
+    server = start(ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=0)
+    server.call("PUT", "/files/out/caf%C3%A9%20%231.png", b"pixels", {"Authorization": "Bearer sesame"})
+    use = """const blob = await (await fetch(await chartUrl("out/café #1.png", "sesame"))).blob();
+console.log(blob.type, await blob.text());"""
+    code = example(CLIENTS, "Show a chart in a page that has a token", "js") + use
+    assert run(code, interpreter=[program("node")], name="chart.mjs", port=server.port).stdout == "image/png pixels\n"
+
+
+def test_spend_per_day(run, start, tmp_path):
+    program("jq")
+    server = start(ANALYST_WARM_ENGINES=0)
+    server.chat(script(bash("true")))
+    day = server.logged("turn")[0]["time"][:10]
+    (tmp_path / "analyst.log").write_text(server.log() * 3 + server.log().replace(day, "2020-01-01"))
+    printed = run(example("docs/deploy.md", "Spend per day")).stdout
+    assert printed == f"2020-01-01  1 turns  $0.002\n{day}  3 turns  $0.006\n"

@@ -27,7 +27,8 @@ def test_the_order_is_that_of_the_last_messages_whatever_touched_the_files(store
 
 
 def test_a_stored_conversation_replaces_its_stand_in(store, tmp_path):
-    stored = plant(tmp_path, at=1000).stem
+    stored = (path := plant(tmp_path, at=1000)).stem
+    path.with_stem("unreadable").mkdir()
     listed = store.newest(5, [Summary.of(stored, "Stand-in", 999), Summary.of("new", "Just begun", 2000)])
     assert [each.title for each in listed] == ["Just begun", "Which store did best in March?"]
 

@@ -150,3 +150,12 @@ def test_a_retry_may_spell_its_fields_differently():
     first = Question.parse(b'{"message": "hi", "mode": "Plan ", "max_budget_usd": 1}')
     retry = Question.parse(b'{"max_budget_usd": 1.0, "stream": false, "message": "hi", "mode": "plan"}')
     assert first.fingerprint() == retry.fingerprint() != Question("hi").fingerprint()
+
+
+def test_a_schema_is_measured_as_sent_and_as_the_engine_gets_it():
+    def body(schema):
+        return json.dumps({"message": "hi", "output_schema": schema}, ensure_ascii=False).encode()
+
+    assert Question.parse(body({"type": "object", "title": "я" * 12_000})).output_schema
+    named = {"$ref": "#/$defs/A", "$defs": {"A": {"type": "object", "title": "x" * 63_000}}}
+    assert "120 KB" in refusal(body(named))[1]

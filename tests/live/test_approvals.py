@@ -155,3 +155,14 @@ def test_random_orders_of_ask_yes_no_stop_and_restart(lab, start, seed):
         ran = runs(lab.workspace)
         assert len(ran) == len(set(ran)) and must_run <= set(ran) <= must_run | may_run, (number, action)
     assert must_run
+
+
+def test_a_no_whose_turn_fails_leaves_the_next_message_asking(lab, start):
+    server = start(patch={"translator.engine_options": "broken_while_flagged"}, ANALYST_WARM_ENGINES=0)
+    asked = server.chat(script(RUN), mode="approve")
+    (lab.root / "broken").touch()
+    assert server.chat(no := script(RUN), session_id=asked.session_id).outcome == "engine_failed"
+    (lab.root / "broken").unlink()
+    assert server.yes(asked).finish().refusal() == (409, "stale_approval")
+    assert server.chat(no, session_id=asked.session_id).approval and runs(lab.workspace) == []
+    assert "said no" in str(lab.model_requests()[-1]["messages"][-1])

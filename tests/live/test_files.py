@@ -168,6 +168,8 @@ def test_a_folder_is_listed_by_prefix_and_removed_only_when_asked(server, shared
         assert [each["path"].partition("/")[2] for each in files] == names
     assert "recursive=true" in server.call("DELETE", f"/files/{folder.name}/a").json()["message"]
     assert server.call("DELETE", f"/files/{folder.name}/a?recursive=maybe").status == 422
+    (folder / "to-a").symlink_to("a")
+    assert server.call("DELETE", f"/files/{folder.name}/to-a/deep?recursive=true").status == 404
     for name in ("a/", "link/"):
         assert server.call("DELETE", f"/files/{folder.name}/{name}?recursive=true").status == 204
     for whole in ("", "%2F", ".", f"{folder.name}/..", shared_lab.workspace):

@@ -60,3 +60,22 @@ def test_a_deleted_conversation_stays_gone_on_every_replica_and_its_files_stay(l
     one.stop()
     assert not [path for path in lab.home.rglob("*") if path.is_file() and b"PRIVATE" in path.read_bytes()]
     assert not lab.transcripts() and (lab.workspace / "kept").exists()
+
+
+def test_a_conversation_deleted_on_another_replica_in_mid_turn_stays_gone(lab, start):
+    one, other = (start(ANALYST_WARM_ENGINES=0) for _ in range(2))
+    exchange = one.ask(script(gate(".go")))
+    session_id = exchange.until("session_start")["session_id"]
+    eventually(lambda: other.call("DELETE", f"/sessions/{session_id}").status == 204)
+    (lab.workspace / ".go").touch()
+    assert "deleted" in exchange.story().ending["message"] and not lab.transcripts()
+
+
+def test_a_workspace_link_that_is_briefly_missing_loses_no_conversation(lab, start):
+    (link := lab.root / "current").symlink_to(lab.workspace)
+    server = start(ANALYST_WORKSPACE=link)
+    session_id = server.chat(question := script()).session_id
+    link.unlink()
+    eventually(lambda: not server.engines())
+    link.symlink_to(lab.workspace)
+    assert server.history(session_id).questions == [question]

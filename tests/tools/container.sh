@@ -30,7 +30,7 @@ expect() { [[ $2 == "$3" ]] && echo "ok    $1" || { echo "FAIL  $1: got '$2', wa
 eventually() { for _ in $(seq 150); do "$@" >/dev/null 2>&1 && return; sleep 0.2; done; expect "$*" never sometime; }
 
 start() {
-  box run --detach --name "$name" ${run_flags[@]+"${run_flags[@]}"} "${network[@]}" --volume "$name:/data" \
+  box run --detach --name "$name" ${run_flags[@]+"${run_flags[@]}"} "${network[@]}" --volume "$name:/data" "$@" \
     --volume "$PWD/tests:/tests:ro" --env ANALYST_TOKEN=$token --env ANTHROPIC_API_KEY=offline-dummy-key \
     --env ANTHROPIC_BASE_URL=http://127.0.0.1:$((port + 1)) "$image" "${listen[@]}" >/dev/null
   box exec --detach --workdir / "$name" python -m tests.support.offline_model $((port + 1)) >/dev/null
@@ -84,7 +84,11 @@ expect "stopped in mid-turn" "$(ending <"$scratch/stream" | jq -r .code)" shutti
 expect "it was not killed" "$(box inspect "$name" | jq '.[0].State.ExitCode')" 143
 
 box rm "$name" >/dev/null
-start
+mkdir "$scratch/inputs" && echo kept >"$scratch/inputs/a.csv" && chmod -R a+rwX "$scratch"
+start --volume "$scratch/inputs:/data/workspace/inputs:ro"
+expect "read-only inputs are read and not changed" \
+  "$(output_of '(echo x >inputs/a.csv; rm -f inputs/a.csv) 2>/dev/null; cat inputs/a.csv')" kept
+expect "nor through /files" "$(api /files/inputs/a.csv -X DELETE 2>/dev/null | jq -r .code)" forbidden
 expect "the conversation goes on" "$(ask 'Again. #script [{"recall": true}]' "$session" | ending | jq -r .reply)" \
   "Chart monthly revenue by store. |  | Again."
 expect "the upload is kept" "$(api /files/sales.csv)" "$(cat "$scratch/sales.csv")"
