@@ -252,9 +252,10 @@ class Turn:
         self._working = asyncio.create_task(self._work(queue_seconds))
         if self._stopped:
             self._working.cancel()
-        failure = await failure_of(self._working)
-        unscanned = await failure_of(asyncio.create_task(self._artifacts.finish()))
-        self._end(self._stopped or self._translation.failure or failure or unscanned)
+        raised = await failure_of(self._working)
+        failure = self._stopped or self._translation.failure or raised
+        unscanned = await failure_of(asyncio.create_task(self._artifacts.finish(cut_short=failure is not None)))
+        self._end(failure or unscanned)
 
     async def _work(self, queue_seconds: float) -> None:
         """The part that `stop` cancels."""
@@ -719,13 +720,13 @@ MAKE_WORKSPACE = "Create that folder, or name another with --workspace or ANALYS
 TO_UPLOAD = "To upload: curl -T FILE SERVER/files/, with the last slash or a file name after it."
 NO_SUCH_FILE = "No such file. GET /files lists them; dotted names and links out of the workspace are never served."
 CHANGED = "The file is not as If-Match or If-None-Match requires. Download it again, or choose another name."
-EARLIEST, LATEST = -62135596800, 253402300799  # the years 1 and 9999; a file system may allow more
 
 
 async def list_files(request: Request) -> Response:
     def listing(found: dict[str, Version]) -> Response:
         files = [
-            {"path": path, "size": it.size, "modified": rfc3339(it.modified)} for path, it in sorted(found.items())
+            {"path": path, "size": it.size, "modified": rfc3339(in_calendar(it.modified))}
+            for path, it in sorted(found.items())
         ]
         return json_response({"files": files})
 
@@ -778,7 +779,7 @@ class Download(FileResponse):
 
     def set_stat_headers(self, stat_result: os.stat_result) -> None:
         self.version = version = Version.of(stat_result)
-        modified = formatdate(version.modified, usegmt=True)
+        modified = formatdate(in_calendar(version.modified), usegmt=True)
         self.headers.update({"Content-Length": str(version.size), "Last-Modified": modified, "ETag": version.etag})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -817,6 +818,10 @@ def workspace_of(request: Request) -> Workspace:
     if missing := workspace.problem():
         raise Refusal("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
     return workspace
+
+
+def in_calendar(seconds: float) -> float:
+    return min(max(seconds, -62135596800), 253402300799)  # the years 1 to 9999; a file system may allow more
 
 
 def rfc3339(seconds: float) -> str:
@@ -873,7 +878,7 @@ class Version(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> Version:
-        return cls(status.st_ino, status.st_size, min(max(status.st_mtime, EARLIEST), LATEST), status.st_ctime_ns)
+        return cls(status.st_ino, status.st_size, status.st_mtime, status.st_ctime_ns)
 
     @property
     def etag(self) -> str:
@@ -1024,18 +1029,25 @@ class Workspace:
                     for entry in entries:
                         yield
                         name = folder + entry.name
-                        with suppress(OSError):  # files come and go under us
-                            if DRAFT.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > ABANDONED_SECONDS:
-                                os.unlink(entry.path)
-                            if entry.name.startswith(".") or (entry.is_symlink() and not self.locate(name)):
-                                continue
-                            if entry.is_dir(follow_symlinks=False):
-                                folders += filter(wanted, [name + "/"])
-                            elif wanted(name) and entry.is_file():
-                                found[name] = Version.of(entry.stat())
+                        if entry.is_dir(follow_symlinks=False):
+                            if entry.name[0] != "." and wanted(name + "/"):
+                                folders.append(name + "/")
+                        elif version := self._visit(entry, name, wanted):
+                            found[name] = version
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):  # or every file would seem to be gone
                     raise
+
+    def _visit(self, entry: os.DirEntry[str], name: str, wanted: Wanted) -> Version | None:
+        try:
+            if entry.name[0] == ".":
+                if DRAFT.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > ABANDONED_SECONDS:
+                    os.unlink(entry.path)
+            elif wanted(name) and entry.is_file() and (not entry.is_symlink() or self.locate(name)):
+                return Version.of(entry.stat())
+        except OSError:  # files come and go under us
+            pass
+        return None
 
 
 def composed(name: str) -> str:
@@ -1075,9 +1087,10 @@ class Artifacts:
         if self._first_scan and (self._scanning is None or self._scanning.done()):
             self._scanning = asyncio.create_task(self._catch_up(self._first_scan))
 
-    async def finish(self) -> None:
+    async def finish(self, *, cut_short: bool) -> None:
         try:
-            self.look()
+            if cut_short or self.by_clients:  # otherwise each call has had its result, and a scan after it
+                self.look()
             if self._scanning:
                 await self._scanning
         finally:

@@ -298,9 +298,7 @@ class Pool:
         if job.session_id:
             await self.release(job.session_id)
         while len(self._all) >= self._most:
-            if self.idle and not self._closing:
-                self._retire(self.idle[0])
-            await asyncio.sleep(POLL_SECONDS)
+            await (asyncio.wait([self._retire(self.idle[0])]) if self.idle else asyncio.sleep(POLL_SECONDS))
         return self._add(job)
 
     def _suitable(self, job: Job) -> "Engine | None":

@@ -35,5 +35,5 @@ async def test_a_large_scan_holds_up_no_other_and_skips_other_conversations(tmp_
     listing, artifacts = asyncio.create_task(workspace.scan(under(""))), Artifacts(workspace, events.append)
     await artifacts.begin(str(uuid.uuid4()))
     (theirs / "0").write_text("changed")
-    await artifacts.finish()
+    await artifacts.finish(cut_short=True)
     assert not listing.done() and events == [] and len(await listing) == 1000

@@ -25,3 +25,12 @@ def test_a_format_1_conversation_is_continued_and_its_result_edited(lab, start):
     assert (story.ending["files"], story.ending["total_cost_usd"]) == ([NOTE], 2 * CALL_COST)
     assert story.ending["usage"]["output_tokens"] == 80
     assert (lab.workspace / NOTE).read_text() == "Millpond\nwon\n"
+
+
+def test_a_format_2_conversation_is_read_back_and_its_approval_answered(lab, start):
+    session_id, server = plant(lab.root, "format2.jsonl").stem, start(ANALYST_WARM_ENGINES=0)
+    history = server.history(session_id)
+    assert history.questions[0] == server.sessions()[0]["title"] == "Which store did best in March?"
+    assert history.approval["tool_input"] == {"command": "echo kept > note.txt"}
+    story = server.ask(None, session_id=session_id, approve=history.approval["approval_id"]).story()
+    assert (story.ending["files"], story.ending["total_cost_usd"]) == (["note.txt"], CALL_COST)

@@ -82,6 +82,7 @@ def spread(delays):
 def speed(lab):
     warm, cold = warmed(lab), warmed(lab, 0)
     print(f"at rest: {megabytes(warm)[1]:.0f} MB")
+    turns_a_second(warm, 100)  # to the cap, where engines are reused; `team` measures unused ones
     for name, ours, theirs in zip(("new conversation", "follow-up"), *first_texts([warm, cold]), strict=True):
         print(f"first text, {name}: {ours:.0f} ms, against {theirs:.0f} ms with no warm engines ({theirs / ours:.1f}x)")
     ours, theirs = turns_a_second(warm, 600), turns_a_second(cold, 100)
@@ -128,8 +129,8 @@ def starts(lab):
 
 def prompts(lab):
     """Bytes sent to the model."""
+    (lab.workspace / ".claude/.cc-writes").mkdir(parents=True)  # as after a workspace's first command
     server, openings, sizes = warmed(lab, ANALYST_IDLE_SECONDS=0), [], []
-    turn(server, INSTANT | bash("true"))
     for _ in range(4):
         eventually(lambda: server.health()["idle"] >= 4)
         session_id, request = turn(server)[2], lab.model_requests()[-1]
