@@ -1,7 +1,7 @@
 """A data analyst behind POST /chat, streaming its work as server-sent events. This module is the HTTP side.
 
 `chat` reads a `Question`, and `Turns` begins a `Turn` for it. The turn appends its events to a `TurnLog`, which the
-response only reads. Then the details: the workspace's files, who gets in, the settings, and the application.
+response only reads. Then the other routes, the workspace, who gets in, connections, settings, the log and the app.
 """
 
 from __future__ import annotations
@@ -692,7 +692,7 @@ async def rejoin(request: Request) -> Response:
     turns, session_id = turns_of(request), session_of(request)
     turn = turns.turn_in(session_id)
     if (events := turn.log if turn else turns.kept.latest.get(session_id)) is None:
-        raise Refusal("not_found", f"This server keeps no turn of it. GET /sessions/{session_id} has its history.")
+        raise Refusal("not_found", "This server keeps no turn with that id. GET /sessions lists what is stored.")
     place = events.place_of(request.headers.get("last-event-id", ""))
     if events.ending and place == events.count:
         return Response(status_code=204)  # the only answer on which an EventSource stops reconnecting
@@ -762,6 +762,8 @@ class WorkspaceFile(HTTPEndpoint):
 
     async def delete(self, request: Request) -> Response:
         workspace, name = workspace_of(request), file_name(request).rstrip("/")
+        if name == "out" and file_name(request) != name:  # what out/$id becomes when the variable is empty
+            raise Refusal("invalid", "A session id is missing after out/. To remove every result, drop the slash.")
         if (recursive := BOOLEANS.get(request.query_params.get("recursive", "false").lower())) is None:
             raise Refusal("invalid", "recursive must be true or false.")
         with refusing("not_found", NO_SUCH_FILE):
@@ -969,7 +971,7 @@ class Workspace:
                         await asyncio.to_thread(file.write, chunk)
                         file.flush()
                     if file.tell() == 0:
-                        raise Refusal("invalid", "The upload is empty. Send the file as the body: curl -T FILE URL")
+                        raise Refusal("invalid", "The upload is empty. Send a file that has content: curl -T FILE URL")
                     await asyncio.to_thread(os.fsync, file)
                     self._expect({str(path): Version.of(os.fstat(file.fileno())).content})
                 return await asyncio.to_thread(swap)

@@ -1,7 +1,8 @@
 """The only module that speaks to the Claude Agent SDK.
 
-A turn comes in at `Pool.run`, which finds an `Engine`. `Engine.ask` feeds that process's messages to a `Translation`,
-which makes the events. Then the details: the `Store` of conversations, and how an engine is configured and confined.
+After the events comes the main path. A turn comes in at `Pool.run`, which finds an `Engine`. `Engine.ask` feeds that
+engine's messages to a `Translation`, which makes the events, while `decide` rules on each tool call. Then the details:
+the `Store` of conversations, an engine's `Process`, and how it is configured and confined.
 """
 
 import asyncio
@@ -946,7 +947,6 @@ def clip(value: Any) -> Any:
 
 # --- Stored conversations ---
 
-
 TITLE_CHARS = 100
 PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
 TAIL_BYTES = 1 << 13
@@ -989,12 +989,10 @@ class Store:
         with suppress(FileNotFoundError, NotADirectoryError), self._path(session_id).open("rb") as file:
             if self._first_question(file) is not None:
                 totals, call = Totals(), None
-                for line in file:
-                    answer: list[bytes] = [b'"promptSource"', b'"tool_use_id"'] if call else []
-                    for row in rows([line], b'"cost-state"', b'"hook_deferred_tool"', *answer):
-                        call = still_deferred(call, row)
-                        if row.get("type") == "cost-state":
-                            totals = Totals(row["totalCostUSD"], row["modelUsage"])
+                for row in rows(file, b'"cost-state"', b'"parentUuid"'):
+                    call = still_deferred(call, row)
+                    if row.get("type") == "cost-state":
+                        totals = Totals(row["totalCostUSD"], row["modelUsage"])
                 answered = self._answer_to(session_id, call) if call else None
                 return Stored(totals, call if answered is None else None, call if answered == "no" else None)
         return None
@@ -1049,10 +1047,8 @@ class Store:
         with suppress(FileNotFoundError, NotADirectoryError), self._path(session_id).open("rb") as file:
             file.seek(after)
             new, size = list(rows(file, b'"parentUuid"')), file.tell()
-            older = {last_message_id, *(row.get("parentUuid") for row in new)} - {
-                None,
-                *(row.get("uuid") for row in new),
-            }
+            needed = {last_message_id, *(row.get("parentUuid") for row in new)}
+            older = needed - {None, *(row.get("uuid") for row in new)}
             for start in (max(0, after - RECENT_BYTES), 0):  # they are nearly always close by
                 file.seek(start)
                 before = file.read(after - start)
@@ -1161,8 +1157,8 @@ def still_deferred(call: Approval | None, row: Row) -> Approval | None:
     match row:
         case {"attachment": {"type": "hook_deferred_tool"} as it}:
             return approval_of(it["toolUseID"], it["toolName"], it["toolInput"])
-        case {"message": {"content": [*blocks]}, "uuid": _} if call and question_in(row) is None:
-            return None if any(block.get("tool_use_id") == call["tool_id"] for block in blocks) else call
+        case {"message": {"content": [*blocks]}} if call and call["tool_id"] in (b.get("tool_use_id") for b in blocks):
+            return None
     return call if question_in(row) is None else None
 
 

@@ -107,7 +107,8 @@ def text_of(result):
 def as_json(output):
     """The top of a ranking, in the shape of the demo's schema."""
     revenue, name = output[-1][0].split(" ", 1)
-    return {"tools": [["StructuredOutput", {"name": name, "revenue": float(revenue)}]]}
+    fields = {"name": name, "revenue": float(revenue)}
+    return {"text": "My script can fill only `name` and `revenue`.", "tools": [["StructuredOutput", fields]]}
 
 
 def reply(conversation):

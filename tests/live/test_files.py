@@ -174,6 +174,7 @@ def test_a_folder_is_listed_by_prefix_and_removed_only_when_asked(server, shared
         assert server.call("DELETE", f"/files/{folder.name}/{name}?recursive=true").status == 204
     for whole in ("", "%2F", ".", f"{folder.name}/..", shared_lab.workspace):
         assert server.call("DELETE", f"/files/{whole}?recursive=true").status == 404
+    assert server.call("DELETE", "/files/out/?recursive=true").refusal() == (422, "invalid")
     assert list(listed(server, folder)) == ["ab/3", "b/4"]
 
 

@@ -4,6 +4,7 @@ import uuid
 
 from tests.support.lab import eventually
 from tests.support.offline_model import bash, gate, script
+from tests.support.transcripts import plant
 
 
 def test_only_real_conversations_are_listed_newest_first(lab, start):
@@ -79,3 +80,11 @@ def test_a_workspace_link_that_is_briefly_missing_loses_no_conversation(lab, sta
     eventually(lambda: not server.engines())
     link.symlink_to(lab.workspace)
     assert server.history(session_id).questions == [question]
+
+
+def test_a_conversation_with_half_a_last_line_is_continued_and_odd_answers_count_as_stored(lab, start):
+    with (path := plant(lab.root)).open("a") as transcript:
+        transcript.write('{"parentUuid":"half","type":"assistant","mess')
+    server, questions = start(), [script(step) for step in ({"text": "\n\n"}, {"thinking": "Hm."}, {})]
+    assert [server.chat(question, session_id=path.stem).outcome for question in questions] == ["complete"] * 3
+    assert server.history(path.stem).questions[2:] == questions

@@ -54,7 +54,7 @@ def ask(client, case, folder, budget, session_id):
     if ending.get("code") in FATAL:
         sys.exit(f"The server cannot be asked: {ending['message']}")
     if "output" not in ending:
-        return Grade("failed", ending.get("code"), *figures)
+        return Grade("failed", f"{ending.get('code')}: {ending.get('message')}", *figures)
     answer = ending["output"]["answer"]
     return Grade("right" if is_right(case, answer) else "wrong", answer, *figures)
 
@@ -79,7 +79,9 @@ def report(graded):
 
     print(f"\n{'Question':14}{'Verdict':9}{'USD':>7}{'Seconds':>9}  Answer")
     for case, grade in graded:
-        wanted = f" (wanted {shown(case.right)}; conversation {grade.session_id})" * (grade.verdict == "wrong")
+        wanted = f" (wanted {shown(case.right)}; conversation {grade.session_id})" * (
+            grade.verdict in ("wrong", "failed")
+        )
         print(f"{case.name:14}{grade.verdict:9}{grade.cost:7.4f}{grade.seconds:9.1f}  {shown(grade.answer)}{wanted}")
     right = sum(grade.verdict == "right" for _, grade in graded)
     cost, seconds = sum(grade.cost for _, grade in graded), sum(grade.seconds for _, grade in graded)
