@@ -1402,7 +1402,8 @@ class JsonLines(logging.Formatter):
             line |= {"event": record.msg, **record.fields}
         else:
             line |= {"event": "asyncio" if record.name == "asyncio" else "sdk", "detail": record.getMessage()}
-        if record.exc_info:
+        # The SDK lets its error escape when it answers a hook of an engine that has died. That is no bug to trace.
+        if record.exc_info and not isinstance(record.exc_info[1], translator.SdkError):
             line["traceback"] = self.formatException(record.exc_info)
         for name in filter(line.get, ("detail", "traceback")):
             for secret in self._secrets:

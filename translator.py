@@ -44,6 +44,7 @@ __all__ = [
 
 log = logging.getLogger("analyst_stream")
 sdk_log = logging.getLogger(sdk.__name__)
+SdkError = sdk.ClaudeSDKError
 
 # --- Events ---
 
@@ -421,7 +422,7 @@ class EngineError(Exception):
     """The engine misbehaved in a way that the SDK does not notice."""
 
 
-ENGINE_FAULTS = (sdk.ClaudeSDKError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
+ENGINE_FAULTS = (SdkError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
 
 
 class Engine:

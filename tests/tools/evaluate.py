@@ -79,9 +79,8 @@ def report(graded):
 
     print(f"\n{'Question':14}{'Verdict':9}{'USD':>7}{'Seconds':>9}  Answer")
     for case, grade in graded:
-        wanted = f" (wanted {shown(case.right)}; conversation {grade.session_id})" * (
-            grade.verdict in ("wrong", "failed")
-        )
+        missed = grade.verdict in ("wrong", "failed")
+        wanted = f" (wanted {shown(case.right)}; conversation {grade.session_id})" if missed else ""
         print(f"{case.name:14}{grade.verdict:9}{grade.cost:7.4f}{grade.seconds:9.1f}  {shown(grade.answer)}{wanted}")
     right = sum(grade.verdict == "right" for _, grade in graded)
     cost, seconds = sum(grade.cost for _, grade in graded), sum(grade.seconds for _, grade in graded)
