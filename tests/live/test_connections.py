@@ -4,6 +4,7 @@ import socket
 import sys
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from tests.support.lab import eventually
@@ -44,11 +45,13 @@ def test_every_kind_of_stall_is_closed(lab, start, stall):
 
 
 def test_a_crowd_that_takes_every_descriptor_is_shed_with_little_logged(start, stall):
-    server = start(command=["sh", "-c", 'ulimit -n 200 && exec "$@"', "sh", sys.executable, "-m", "service"])
+    serve = "from tests.support import faults; faults.serve({'service.SILENCE_SECONDS': 600})"
+    server = start(command=["sh", "-c", 'ulimit -n 200 && exec "$@"', "sh", sys.executable, "-c", serve])
     eventually(lambda: server.health()["idle"])
     server.has_planted_bug = True  # asyncio reports a failed accept with a traceback
     for number in range(300):
         stall(server, STALLS[number % len(STALLS)])
-    eventually(lambda: server.call("GET", "/healthz").status == 200 and len(server.client_ports()) < 40, 25)
+    eventually(lambda: server.call("GET", "/healthz").status == 200)  # behind the crowd, so all of that was let in
+    eventually(lambda: psutil.Process(server.process.pid).num_fds() <= 150)
     assert server.chat(script()).outcome == "complete"
     assert len(server.log()) < 200_000 and not server.logged("bug")

@@ -36,7 +36,10 @@ def test_conversations_keep_their_engines_until_the_cap_and_then_the_longest_idl
     server = start(ANALYST_MAX_CONCURRENCY=3)
     team = [engine_of(server) for _ in range(3)]
     assert [engine_of(server, session_id=session_id) for _, session_id in reversed(team)] == team[::-1]
-    newcomers = {engine_of(server)[0] for _ in range(2)}
+    newcomers = set()
+    for _ in range(2):
+        settled(server, 4)
+        newcomers.add(engine_of(server)[0])
     assert newcomers & {engine for engine, _ in team} == {team[2][0]}
     assert engine_of(server, session_id=team[0][1]) == team[0]
 
