@@ -1,4 +1,7 @@
-"""Stored conversations from the fixtures. Each is the engine's own file, with /lab for the lab's folder."""
+"""Stored conversations from the fixtures.
+
+Each is the engine's own file, with /lab for the lab's folder, and without its copy of the tools' descriptions.
+"""
 
 import json
 import os
