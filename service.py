@@ -488,7 +488,8 @@ MAX_SCHEMA_BYTES = 1 << 16
 MAX_ARGUMENT_BYTES = 120_000  # a schema reaches the engine as one argument, escaped
 EXAMPLE = '{"message": "Which store did best in March?"}'
 INVISIBLE = {"Zs", "Zl", "Zp", "Cc", "Cf"}  # Unicode categories
-SESSION_ID = re.compile(r"\s*[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\s*", re.IGNORECASE | re.ASCII)
+UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+SESSION_ID = re.compile(rf"\s*{UUID}\s*", re.IGNORECASE | re.ASCII)
 
 
 class Refusal(Exception):
@@ -587,10 +588,8 @@ def as_amount(value: object) -> float | None:
 def as_schema(value: Any) -> dict[str, Any] | None:
     """The engine knows one draft only, so `$schema` goes. A named or recursive model has a `$ref` for its top."""
     with suppress(TypeError, KeyError, ValueError, AttributeError, RecursionError):
-        if (
-            len(json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode())
-            <= MAX_SCHEMA_BYTES
-        ):
+        compact = json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode()
+        if len(compact) <= MAX_SCHEMA_BYTES:
             schema = {name: part for name, part in value.items() if name != "$schema"}
             if "type" not in schema:
                 _, section, name = schema.pop("$ref").split("/")
@@ -863,7 +862,7 @@ def refusing(code: str, message: str) -> Iterator[None]:
 SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
 DRAFT = re.compile(r"\.upload-[0-9a-f]+")
 ABANDONED_SECONDS = 120  # a live upload, on any replica, writes to its draft more often
-CONVERSATION_FOLDER = re.compile("out/([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})/")
+CONVERSATION_FOLDER = re.compile(f"out/({UUID})/")
 KINDS: dict[str, Literal["image", "markdown", "file"]] = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg"), "image"),
     **dict.fromkeys((".md", ".markdown"), "markdown"),
@@ -1037,7 +1036,7 @@ class Workspace:
                         elif version := self._visit(entry, name, wanted):
                             found[name] = version
             except OSError as error:
-                if error.errno in (errno.EMFILE, errno.ENFILE):  # or every file would seem to be gone
+                if error.errno in translator.OUT_OF_DESCRIPTORS:  # or every file would seem to be gone
                     raise
 
     def _visit(self, entry: os.DirEntry[str], name: str, wanted: Wanted) -> Version | None:
@@ -1496,7 +1495,7 @@ async def refuse(request: Request, error: Exception) -> Response:
             response = Refusal("bad_method", f"This route takes {allowed}. {cure}").response()
             response.headers["Allow"] = allowed
             return response
-        case OSError(errno=errno.EMFILE | errno.ENFILE):
+        case OSError() if error.errno in translator.OUT_OF_DESCRIPTORS:
             return Refusal("busy", "The server has too many open connections or files. Try again shortly.").response()
         case HTTPException():
             return Refusal("not_found", "No such route. GET / lists them.").response()

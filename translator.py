@@ -45,6 +45,7 @@ __all__ = [
 log = logging.getLogger("analyst_stream")
 sdk_log = logging.getLogger(sdk.__name__)
 SdkError = sdk.ClaudeSDKError
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)  # the server's trouble, which says nothing of a file or a disk
 
 # --- Events ---
 
@@ -1073,7 +1074,7 @@ class Store:
             with tempfile.TemporaryFile(dir=next(filter(os.path.lexists, [folder, *folder.parents]))) as probe:
                 probe.write(bytes(PROBE_BYTES))
         except OSError as error:
-            return None if error.errno in (errno.EMFILE, errno.ENFILE) else error.strerror
+            return None if error.errno in OUT_OF_DESCRIPTORS else error.strerror
         return None
 
     def size(self, session_id: str) -> int | None:
