@@ -7,14 +7,21 @@ import translator
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.forkserver import forkserver  # noqa: E402
 from tests.support.lab import open_lab  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
 
-def checked_lab():
-    with open_lab() as lab:
+@pytest.fixture(scope="session")
+def fork():
+    with forkserver() as fork:
+        yield fork
+
+
+def checked_lab(fork):
+    with open_lab(fork) as lab:
         yield lab
         lab.close()
         for server in lab.servers:
@@ -22,14 +29,14 @@ def checked_lab():
 
 
 @pytest.fixture
-def lab():
+def lab(fork):
     """For a test that needs a service of its own."""
-    yield from checked_lab()
+    yield from checked_lab(fork)
 
 
 @pytest.fixture(scope="session")
-def shared_lab():
-    yield from checked_lab()
+def shared_lab(fork):
+    yield from checked_lab(fork)
 
 
 @pytest.fixture(scope="session")

@@ -66,7 +66,8 @@ class Server(Client):
 class Lab:
     """A temporary home, a workspace with the sample data, and the offline model."""
 
-    def __init__(self, root, model_port):
+    def __init__(self, root, model_port, fork=None):
+        self._fork = fork
         self.root, self.workspace, self.home = root, root / "workspace", root / "home"
         self.model = Client(model_port)
         self.servers = []
@@ -83,16 +84,19 @@ class Lab:
     def start(self, *, patch=None, command=None, **variables):
         """`patch` shortens a wait or plants a fault: see `faults.py`."""
         port, log_path = free_port(), self.root / f"service-{len(self.servers)}.log"
-        command = command or [sys.executable, "-c", f"from tests.support import faults; faults.serve({patch or {}})"]
-        with log_path.open("wb") as log:
-            process = subprocess.Popen(
-                [*command, "--port", str(port)],
-                env=self.environment(**variables),
-                cwd=self.root,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        env, arguments = self.environment(**variables), ["--port", str(port)]
+        log_path.touch()
+        if self._fork and not command:
+            process = self._fork(env=env, cwd=self.root, log_path=log_path, arguments=arguments, patch=patch or {})
+        else:
+            command = command or [
+                sys.executable,
+                "-c",
+                f"from tests.support import faults; faults.serve({patch or {}})",
+            ]
+            with log_path.open("wb") as log:
+                options = {"stdout": log, "stderr": log, "start_new_session": True}
+                process = subprocess.Popen([*command, *arguments], env=env, cwd=self.root, **options)
         self.servers.append(server := Server(process, port, log_path))
         eventually(lambda: process.poll() is not None or listening(port), 60)
         assert process.poll() is None, server.log()
@@ -134,10 +138,11 @@ class Lab:
 
 
 @contextmanager
-def open_lab():
+def open_lab(fork=None):
+    """With `fork`, from `forkserver`, services start sooner, but share memory and so are not fit to be measured."""
     # Under /tmp because the engine makes sockets in here, and their paths must be short.
     with tempfile.TemporaryDirectory(prefix="lab-", dir="/tmp") as root, offline_model() as model_port:
-        lab = Lab(Path(root).resolve(), model_port)
+        lab = Lab(Path(root).resolve(), model_port, fork)
         try:
             yield lab
         finally:

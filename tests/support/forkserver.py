@@ -1,0 +1,92 @@
+"""Forks services from a parent that has imported them already, since importing the SDK is most of a start."""
+
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from tests.support.offline import PROJECT
+
+
+class Forked:
+    """As much of a `Popen` as the lab needs, for a process that is not our child."""
+
+    def __init__(self, pid):
+        self.pid = pid
+        self._process = psutil.Process(pid)
+
+    def poll(self):
+        return None if self._process.is_running() else "gone"
+
+    def wait(self, timeout=None):
+        try:
+            self._process.wait(timeout)
+        except psutil.TimeoutExpired:
+            raise subprocess.TimeoutExpired("the service", timeout) from None
+
+    def send_signal(self, number):
+        with suppress(psutil.NoSuchProcess):
+            self._process.send_signal(number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+@contextmanager
+def forkserver():
+    """Yields a function that forks one service. The parent's environment is built from nothing too."""
+    command = [sys.executable, "-m", __name__]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    one_at_a_time = threading.Lock()
+    with subprocess.Popen(command, env={"LANG": "C.UTF-8"}, cwd=PROJECT, text=True, **pipes) as parent:
+
+        def fork(**order):
+            with one_at_a_time:
+                print(json.dumps(order, default=str), file=parent.stdin, flush=True)
+                return Forked(int(parent.stdout.readline()))
+
+        yield fork
+
+
+def wait_for_an_order():
+    """Returns only in a child."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that they leave no zombies
+    for line in sys.stdin:
+        pid = os.fork()
+        if pid == 0:
+            return json.loads(line)
+        print(pid, flush=True)
+    sys.exit()
+
+
+def become(env, cwd, log_path, arguments):
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.chdir(cwd)
+    os.environ.update(env)
+    sys.argv[1:] = arguments
+
+
+if __name__ == "__main__":
+    import uvicorn.protocols.http.auto  # noqa: F401
+
+    from tests.support import faults
+
+    gc.freeze()
+    order = wait_for_an_order()
+    patch = order.pop("patch")
+    become(**order)
+    faults.serve(patch)
