@@ -1,9 +1,20 @@
-"""The only module that speaks to the Claude Agent SDK.
+"""The only module that speaks to the Claude Agent SDK. Its sections, in order:
 
-After the events comes the main path. A turn comes in at `Pool.run`, which finds an `Engine`. `Engine.ask` feeds that
-engine's messages to a `Translation`, which makes the events, while `decide` rules on each tool call. Then the details:
-the `Store` of conversations, an engine's `Process`, and how it is configured and confined.
+Events                  what a client is sent, and what a turn asks of an engine
+The pool                where a turn comes in: `Pool.run` finds it an engine
+One engine              `Engine.ask` sends the question and reads the answer
+Approvals               which tool calls run, and why a yes runs one only once
+Translation             the engine's messages into events
+Naming a failure        the engine's and the API's errors into codes and advice
+Stored conversations    the engine's transcripts, as files
+Rows                    one line of a transcript, checked
+An engine's process     its start and its end
+Temp folders            where an engine and its commands keep their drafts
+Options                 what an engine is started with
+The sandbox             what confines its commands
 """
+
+from __future__ import annotations
 
 import asyncio
 import bisect
@@ -26,8 +37,8 @@ import tempfile
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path
@@ -37,17 +48,29 @@ from urllib.parse import quote
 import claude_agent_sdk as sdk
 
 __all__ = [
-    "Approval", "ApprovalRequest", "ArtifactRemoved", "ArtifactUpdate", "Code", "Compacting", "Complete", "Delta",
-    "Ending", "Error", "PlanProposed", "Progress", "Retry", "SessionStart", "ToolResult", "ToolUseStart",
-    "Translation", "UserMessage", "clip",
+    "Approval", "ApprovalRequest", "ArtifactRemoved", "ArtifactUpdate", "Code", "Compacting",
+    "Complete", "Delta", "Ending", "Error", "PlanProposed", "Progress", "Retry", "SessionStart",
+    "ToolResult", "ToolUseStart", "Translation", "UserMessage", "clip",
 ]  # fmt: skip
 
 log = logging.getLogger("analyst_stream")
 sdk_log = logging.getLogger(sdk.__name__)
 SdkError = sdk.ClaudeSDKError
-OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)  # the server's trouble, which says nothing of a file or a disk
+# These errors are the server's own trouble. They say nothing of the file that it was opening.
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+
+
+def warn(event: str, detail: str) -> None:
+    log.warning(event, extra={"fields": {"detail": detail}})
+
+
+def log_bug(error: BaseException) -> None:
+    log.error("bug", exc_info=error, extra={"fields": {}})
+
 
 # --- Events ---
+# A new event gets a class here and a place in `Progress`. `Translation` makes those that come from
+# the engine, and service.py the rest. docs/development.md lists where each is written down.
 
 Code = Literal[
     "workspace_missing",
@@ -64,9 +87,11 @@ Code = Literal[
     "bad_schema",
     "bad_output",
     "disk_full",
-    "stale_approval",  # these two are refusals: the asker's stream has not opened
+    # Whoever asked gets these two as an HTTP status. Only other readers of the turn get an event.
+    "stale_approval",
     "busy",
-    "client_left",  # for the log, and for other readers
+    # Whoever asked has gone, so only other readers and the log get this.
+    "client_left",
 ]
 
 
@@ -136,7 +161,7 @@ class ArtifactRemoved(TypedDict):
 
 
 class Approval(TypedDict):
-    """A call that waits for a person. Its input is whole: nobody can approve what they cannot read."""
+    """A call that waits for a person. Its input is not clipped, so that they can read it all."""
 
     approval_id: str
     tool_id: str
@@ -196,172 +221,198 @@ Progress = (
 )  # fmt: skip
 Ending = Complete | Error
 Emit = Callable[[Progress], None]
-
-
-class Failure(Exception):
-    """Why a turn failed: `message` for the client, and `detail`, which may name the model gateway, for the log."""
-
-    def __init__(self, code: Code, message: str | None = None, detail: str | None = None) -> None:
-        self.code, self.message, self.detail = code, message or ADVICE[code], detail
-
-
 Mode = Literal["auto", "approve", "plan"]
 
 
+class Failure(Exception):
+    """Why a turn failed."""
+
+    def __init__(self, code: Code, message: str | None = None, detail: str | None = None) -> None:
+        self.code = code
+        self.message = message or ADVICE[code]  # for the client
+        self.detail = detail  # for the log only, since it may name the model gateway
+
+
 @dataclass(frozen=True)
-class Terms:
-    """What an engine can only be given at its start. Only engines on the default terms are kept warm."""
+class StartOptions:
+    """What a request can choose, but an engine can only be given at its start."""
 
     schema: dict[str, Any] | None = None
     budget_usd: float | None = None
+
+
+DEFAULT_START = StartOptions()  # only engines with these are kept warm
 
 
 @dataclass(frozen=True)
 class Job:
     """What a turn asks of an engine."""
 
-    prompt: str | None
-    session_id: str | None
-    pending: Approval | None
+    prompt: str | None  # None for a yes
+    session_id: str | None  # None for a new conversation
+    answer: Answer | None  # to the call that the conversation was waiting on
     mode: Mode
-    terms: Terms
+    start_options: StartOptions
     emit: Emit
-    before_change: Callable[[str], Awaitable[None]]  # given the session id before each call that could change a file
-
-    @property
-    def is_yes(self) -> bool:
-        """To `pending`. Any prompt is a no."""
-        return self.prompt is None
+    # Awaited, with the session id, before each call that could change a file.
+    before_change: Callable[[str], Awaitable[None]]
 
 
 # --- The pool ---
 
-POLL_SECONDS = 0.005  # while an engine leaves
-LULL_SECONDS = 0.1  # after a turn takes an engine, a start would slow its first text
+POLL_SECONDS = 0.005  # while waiting for an engine to leave
+LULL_SECONDS = 0.1  # starting an engine this soon after a turn began would slow its first text
 TEND_SECONDS = 0.25
 LONGEST_BACKOFF_SECONDS = 30
+CANNOT_START = "The agent's engine cannot start. The server's log has the cause."
 
 
 class Pool:
     """Runs turns on engines that are already warm.
 
-    An engine stays with its conversation until it has been idle for `idle_seconds`. Below the cap of `most`, `warm`
-    blank engines are kept ready, and a turn that finds none to suit it starts one. At the cap the longest idle gives
-    way: cleared for a new conversation, or closed for a resumed one.
+    An engine stays with its conversation until it has been idle for `idle_seconds`. Below the cap
+    of `most` engines, `warm` blank ones are kept ready, and a turn that finds none to suit it
+    starts one. At the cap the longest idle gives way: it is cleared for a new conversation, or
+    closed for a resumed one.
     """
 
-    def __init__(self, config: "EngineConfig", warm: int, most: int, idle_seconds: float) -> None:
-        self.config, self.store = config, Store(config.workspace)
-        self.idle: list[Engine] = []  # longest idle first
+    def __init__(self, config: EngineConfig, warm: int, most: int, idle_seconds: float) -> None:
+        self.config = config
+        self.store = Store(config.workspace)
+        self.idle: dict[Engine, float] = {}  # since when, with the longest idle first
         self.problem: str | None = None
-        self._warm, self._most, self._idle_seconds = warm, most, idle_seconds
+        self._warm = warm
+        self._most = most
+        self._idle_seconds = idle_seconds
         self._all: set[Engine] = set()  # until their processes are gone
         self._closing: set[asyncio.Task[None]] = set()
-        self._turn_ended, self._last_taken = asyncio.Event(), 0.0
-        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))  # or a whole burst waits for its last start
+        self._turn_ended = asyncio.Event()
+        self._last_turn_began = 0.0
+        # If a burst's engines all started at once, none would be ready until nearly all were.
+        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
 
-    async def run(self, job: Job, translation: "Translation") -> None:
+    async def run(self, job: Job, translation: Translation) -> None:
         """Run one turn, to its result or to a `Failure`. Cancelling this stops the agent."""
-        engine = self._take_idle(job)
-        if engine and await self._run_on(engine, job, translation):
-            return
-        await self._run_on(await self._make_room_for(job), job, translation)
+        self._last_turn_began = time.monotonic()
+        engine = self._take_idle(job) or await self._add_when_room(job)
+        while not await self._try_on(engine, job, translation):
+            engine = await self._add_when_room(job)
 
-    async def _run_on(self, engine: "Engine", job: Job, translation: "Translation") -> bool:
-        """False if an idle engine turns out dead or frozen before the turn begins."""
-        was_idle, reusable = engine.started, False
+    async def _try_on(self, engine: Engine, job: Job, translation: Translation) -> bool:
+        """False if the turn has not begun and needs another engine."""
+        was_idle = engine.started
+        reusable = False
         try:
-            await self._prepare(engine, clear=was_idle and job.session_id is None and not engine.blank)
+            if not was_idle:
+                await self._start(engine)
+            elif job.session_id is None and not engine.blank:
+                await engine.clear()
             await engine.ask(job, translation, ANSWER_SECONDS if was_idle else None)
-            reusable = translation.failure is None and job.terms == Terms() and not engine.worn_out()
+            reusable = translation.failure is None and engine.reusable()
             return True
         except ENGINE_FAULTS as error:
             if translation.session_id or not was_idle:
                 raise Failure("engine_failed", detail=repr(error)) from None
-            log.warning("engine_replaced", extra={"fields": {"detail": repr(error)}})
+            warn("engine_replaced", repr(error))  # it died or froze while it was idle
             engine.abandon()
             return False
         finally:
             if reusable and self._warm:
-                self._rest(engine)
+                self._make_idle(engine)
             else:
-                await asyncio.wait([self._retire(engine)])
+                await self._retire_and_wait(engine)
             self._turn_ended.set()
 
-    def _take_idle(self, job: Job) -> "Engine | None":
-        self._last_taken = time.monotonic()
+    def _take_idle(self, job: Job) -> Engine | None:
         while engine := self._suitable(job):
             if engine.fit():
-                self.idle.remove(engine)
+                del self.idle[engine]
                 return engine
             self._retire(engine)
         return None
 
-    async def _make_room_for(self, job: Job) -> "Engine":
+    def _suitable(self, job: Job) -> Engine | None:
+        if job.start_options != DEFAULT_START or approved_call(job):
+            return None  # an engine takes either only as it starts
+        if job.session_id:
+            return self._idle_in(job.session_id)
+        for engine in self.idle:
+            if engine.blank:
+                return engine
+        return self._longest_idle() if self._at_cap() else None
+
+    async def _add_when_room(self, job: Job) -> Engine:
         if job.session_id:
             await self.release(job.session_id)
-        while len(self._all) >= self._most:
-            await (asyncio.wait([self._retire(self.idle[0])]) if self.idle else asyncio.sleep(POLL_SECONDS))
+        while self._at_cap():
+            if engine := self._longest_idle():
+                await self._retire_and_wait(engine)
+            else:
+                await asyncio.sleep(POLL_SECONDS)
         return self._add(job)
 
-    def _suitable(self, job: Job) -> "Engine | None":
-        if job.terms != Terms() or job.is_yes:  # only a starting engine takes an approved call up
-            return None
-        if job.session_id:
-            return self._holder(job.session_id)
-        longest_idle = self.idle[0] if self.idle and len(self._all) >= self._most else None
-        return next((engine for engine in self.idle if engine.blank), longest_idle)
+    async def _start(self, engine: Engine) -> None:
+        try:
+            async with self._starts:
+                await engine.start()
+        except Exception:
+            # Otherwise one conversation or one schema may be at fault, and not the server.
+            if engine.blank and engine.start_options == DEFAULT_START:
+                self.problem = CANNOT_START
+            raise
+        self.problem = None
 
-    async def _prepare(self, engine: "Engine", *, clear: bool) -> None:
-        if not engine.started:
-            try:
-                async with self._starts:
-                    await engine.start()
-            except Exception:
-                if engine.blank and engine.terms == Terms():  # one conversation's or schema's fault is not the server's
-                    self.problem = "The agent's engine cannot start. The server's log has the cause."
-                raise
-            self.problem = None
-        if clear:
-            await engine.clear()
-
-    async def look_up(self, session_id: str) -> "Stored | None":
-        """None unless this workspace has that conversation. A warm follow-up reads nothing, and gets no totals."""
-        if (engine := self._holder(session_id)) and not engine.pending:
-            return Stored()
+    async def look_up(self, session_id: str) -> Stored | None:
+        """What a follow-up must know, or None if this workspace has no such conversation."""
+        engine = self._idle_in(session_id)
+        if engine and not engine.ended_on_deferred_call:
+            return Stored()  # nothing waits for an answer, so the transcript need not be read
         stored = await asyncio.to_thread(self.store.read, session_id)
-        return stored if stored and self.store.size(session_id) else None  # it can be deleted while it is read
+        deleted_meanwhile = not self.store.size(session_id)
+        return None if deleted_meanwhile else stored
 
     async def delete(self, session_id: str) -> None:
         self.store.delete(session_id)  # first, so that no follow-up can find it meanwhile
         await self.release(session_id)
 
     async def release(self, session_id: str) -> None:
-        """Wait until no engine is in that conversation. One writes to it as it leaves."""
-        for engine in [engine for engine in self.idle if engine.session_id == session_id]:
-            self._retire(engine)
+        """Wait until no engine is in that conversation, since one writes to it as it leaves."""
+        for engine in list(self.idle):
+            if engine.session_id == session_id:
+                self._retire(engine)
         while any(engine.session_id == session_id for engine in self._all):
             await asyncio.sleep(POLL_SECONDS)
 
-    def _holder(self, session_id: str) -> "Engine | None":
-        return next((each for each in self.idle if each.session_id == session_id and each.up_to_date()), None)
+    def _idle_in(self, session_id: str) -> Engine | None:
+        for engine in self.idle:
+            if engine.session_id == session_id and engine.up_to_date():
+                return engine
+        return None
 
-    def _add(self, job: Job | None = None) -> "Engine":
+    def _longest_idle(self) -> Engine | None:
+        return next(iter(self.idle), None)
+
+    def _at_cap(self) -> bool:
+        return len(self._all) >= self._most
+
+    def _add(self, job: Job | None = None) -> Engine:
         engine = Engine(self.config, self.store, job)
         self._all.add(engine)
         return engine
 
-    def _rest(self, engine: "Engine") -> None:
-        self.idle.append(engine)
-        engine.idle_since = time.monotonic()
+    def _make_idle(self, engine: Engine) -> None:
+        self.idle[engine] = time.monotonic()
 
-    def _retire(self, engine: "Engine") -> asyncio.Task[None]:
-        if engine in self.idle:
-            self.idle.remove(engine)
-        self._closing.add(closing := asyncio.create_task(engine.close()))
+    def _retire(self, engine: Engine) -> asyncio.Task[None]:
+        self.idle.pop(engine, None)
+        closing = asyncio.create_task(engine.close())
+        self._closing.add(closing)
         closing.add_done_callback(self._closing.remove)
         closing.add_done_callback(lambda _: self._all.remove(engine))
         return closing
+
+    async def _retire_and_wait(self, engine: Engine) -> None:
+        await asyncio.wait([self._retire(engine)])  # a bare await would pass a cancellation on
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -371,51 +422,67 @@ class Pool:
         finally:
             tending.cancel()
             await asyncio.wait([tending])
-            await asyncio.gather(*self._closing, *map(self._retire, self.idle.copy()))
+            for engine in list(self.idle):
+                self._retire(engine)
+            await asyncio.gather(*self._closing)
             remove_temp_root(self.config.workspace)
 
     async def _tend(self) -> None:
+        """Between turns, retire the engines that are not needed and keep blank ones ready."""
         backoff = 1
         while True:
             self._turn_ended.clear()
-            for each in self.idle.copy():
-                expired = not each.blank and time.monotonic() - each.idle_since > self._idle_seconds
-                if expired or not self._warm or not each.fit():
-                    self._retire(each)
+            self._retire_unwanted()
             try:
-                while engine := self._next_to_blank():
+                while engine := self._next_to_make_blank():
                     await self._make_blank(engine)
                     backoff = 1
             except Exception as error:
                 fields = {"detail": repr(error), "retry_in_s": backoff}
-                log.error("engine_not_ready", exc_info=not isinstance(error, ENGINE_FAULTS), extra={"fields": fields})
+                is_bug = not isinstance(error, ENGINE_FAULTS)
+                log.error("engine_not_ready", exc_info=is_bug, extra={"fields": fields})
                 await asyncio.sleep(backoff)
                 backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(TEND_SECONDS):
                     await self._turn_ended.wait()
 
-    def _next_to_blank(self) -> "Engine | None":
-        blanks = sum(engine.blank for engine in self.idle)
-        if len(self._all) >= self._most:  # a clear is cheap, but the latest conversation keeps its engine
-            return self.idle.pop(0) if not blanks and len(self.idle) > 1 else None
-        wanted = blanks < self._warm or self.problem is not None
-        lull = time.monotonic() - self._last_taken > LULL_SECONDS and all(engine.started for engine in self._all)
-        return self._add() if wanted and lull and self.config.workspace.is_dir() else None
+    def _retire_unwanted(self) -> None:
+        for engine, since in list(self.idle.items()):
+            expired = not engine.blank and time.monotonic() - since > self._idle_seconds
+            if expired or not self._warm or not engine.fit():
+                self._retire(engine)
 
-    async def _make_blank(self, engine: "Engine") -> None:
+    def _next_to_make_blank(self) -> Engine | None:
+        blanks = sum(engine.blank for engine in self.idle)
+        if self._at_cap():
+            if blanks or len(self.idle) < 2:  # the latest conversation keeps its engine
+                return None
+            engine = next(iter(self.idle))
+            del self.idle[engine]
+            return engine
+        wanted = blanks < self._warm or self.problem is not None
+        in_a_lull = time.monotonic() - self._last_turn_began > LULL_SECONDS
+        none_starting = all(engine.started for engine in self._all)
+        if wanted and in_a_lull and none_starting and self.config.workspace.is_dir():
+            return self._add()
+        return None
+
+    async def _make_blank(self, engine: Engine) -> None:
         try:
-            await self._prepare(engine, clear=True)  # a new one too: its first message loads code
+            if not engine.started:
+                await self._start(engine)
+            await engine.clear()  # a new one too, or its first turn would pay for loading code
         except BaseException:
             self._retire(engine)
             raise
-        self._rest(engine)
+        self._make_idle(engine)
 
 
 # --- One engine ---
 
 ANSWER_SECONDS = 10  # a warm engine begins a turn or a clear in milliseconds, unless it is stuck
-TRANSCRIPT_LAG_SECONDS = 0.2
+TRANSCRIPT_LAG_SECONDS = 0.2  # the engine writes its transcript a moment after it speaks
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
 
@@ -426,200 +493,357 @@ class EngineError(Exception):
 ENGINE_FAULTS = (SdkError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
 
 
-class Engine:
-    """An agent and the conversation that it is in. It has one owner at a time: a turn, or the pool."""
+@dataclass
+class Conversation:
+    """What an engine knows of the conversation that it is in. A clear begins a new one."""
 
-    def __init__(self, config: "EngineConfig", store: "Store", first_job: Job | None) -> None:
-        resume, self.terms = (first_job.session_id, first_job.terms) if first_job else (None, Terms())
-        self.started, self.idle_since, self._turns = False, time.monotonic(), 0
-        self._config, self._store, self._workspace = config, store, folder_identity(config.workspace)
-        self._referee = Referee()
-        self._unfinished: tuple[Job, Translation] | None = None  # the turn that it may still be working on
-        self._takes_up = first_job is not None and first_job.is_yes
-        self._enter(resume or str(uuid.uuid4()), blank=resume is None)
+    session_id: str
+    blank: bool  # nothing has been said in it
+    totals: Totals = field(default_factory=lambda: Totals())
+    spent_usd: float = 0.0  # on this engine, which is what its budget counts
+    stored_size: int | None = None  # of the transcript, when this engine last knew all of it
+    ended_on_deferred_call: bool = False
+
+
+class Engine:
+    """An agent and the conversation that it is in. Its one owner is a turn, or the pool."""
+
+    def __init__(self, config: EngineConfig, store: Store, first_job: Job | None) -> None:
+        resumed_id = first_job.session_id if first_job else None
+        self.start_options = first_job.start_options if first_job else DEFAULT_START
+        self.started = False
+        self._config = config
+        self._store = store
+        self._workspace_identity = folder_identity(config.workspace)
+        self._conversation = Conversation(resumed_id or str(uuid.uuid4()), blank=not resumed_id)
+        self._guard = CallGuard(first_job)
+        self._turns = 0
+        # Set while it may be working on a turn, which then gets its messages as it is stopped.
+        self._on_last_message: Callable[[sdk.Message], None] | None = None
         scratch = Scratch(config.workspace, self.session_id)
-        options = engine_options(config, self.terms, scratch, self._referee.on_call)
-        options.resume, options.session_id = resume, None if resume else self.session_id
-        # Left to itself, a resumed engine takes up a deferred call, yes or no.
-        options.env["CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME"] = "0" if self._takes_up else "1"
+        options = engine_options(config, self.start_options, scratch, self._guard)
+        if resumed_id:
+            options = replace(options, resume=resumed_id)
+        else:
+            options = replace(options, session_id=self.session_id)
         self._process = Process(options, scratch)
 
-    def _enter(self, session_id: str, *, blank: bool) -> None:
-        self.session_id, self.blank = session_id, blank  # blank: nothing has been said in it
-        self.pending: Approval | None = None  # as its last turn left it
-        self._totals = Totals()
-        self._spent = 0.0  # since its start or last clear: what its budget counts
-        self._stored_size: int | None = None
+    @property
+    def session_id(self) -> str:
+        return self._conversation.session_id
 
-    async def ask(self, job: Job, translation: "Translation", patience: float | None) -> None:
-        """`patience` is how long it may take to begin."""
-        self._unfinished, self.blank, translation.earlier = (job, translation), False, self._totals
-        async with asyncio.timeout(patience) as beginning:
+    @property
+    def blank(self) -> bool:
+        return self._conversation.blank
+
+    @property
+    def ended_on_deferred_call(self) -> bool:
+        return self._conversation.ended_on_deferred_call
+
+    async def ask(self, job: Job, translation: Translation, begin_seconds: float | None) -> None:
+        def on_last_message(message: sdk.Message) -> None:
+            for event in translation.feed_stopped(message):
+                job.emit(event)
+
+        self._on_last_message = on_last_message
+        self._conversation.blank = False
+        translation.count_from(self._conversation.totals)
+        async with asyncio.timeout(begin_seconds) as limit_to_begin:
             await self._send(job, translation)
-            async for message in self._process.client.receive_response():
-                if isinstance(message, sdk.SystemMessage) and message.data.get("error_status") == 429:
-                    await asyncio.sleep(TRANSCRIPT_LAG_SECONDS)  # only the transcript tells a spend limit from a rush
-                    translation.diagnose(self._store.api_error(self.session_id, after=self._stored_size or 0))
-                for event in translation.feed(message):
-                    job.emit(event)
-                    if event["type"] == "session_start":
-                        beginning.reschedule(None)
-                if translation.decided:
-                    break
-            else:
-                raise EngineError("It exited in mid-turn.")
-        if translation.cost is not None:
-            self._unfinished, self._referee.job, self.pending = None, None, translation.approval
-            self._totals, self._turns, self._spent = translation.totals, self._turns + 1, self._spent + translation.cost
+            await self._relay(job, translation, limit_to_begin)
+        if translation.cost is not None:  # it has given its result, so it is at rest
+            self._finish_turn(translation, translation.cost)
         if translation.failure is None:
             await self._confirm_stored(translation.last_message_id)
-            if job.terms.schema and translation.output is None and not translation.approval:
-                raise Failure("bad_output")  # a model that never gives one is a success to the engine
+            check_answered(job, translation)
+
+    async def _send(self, job: Job, translation: Translation) -> None:
+        call = approved_call(job)
+        if call and not self._process.info.get("resumes_deferred_tool"):
+            raise EngineError("It did not find the approved call, and would wait for ever.")
+        self._guard.begin(job, self.session_id)
+        if call:
+            for event in translation.take_up(self.session_id, call):
+                job.emit(event)
+        elif job.prompt is not None:
+            await self._process.client.query(as_text(job.prompt, note_for(job, self.session_id)))
+
+    async def _relay(
+        self, job: Job, translation: Translation, limit_to_begin: asyncio.Timeout
+    ) -> None:
+        """Emit the events of each message, until the turn has succeeded or failed."""
+        async for message in self._process.client.receive_response():
+            if isinstance(message, sdk.SystemMessage) and message.data.get("error_status") == 429:
+                translation.diagnose(await self._latest_api_error())
+            for event in translation.feed(message):
+                job.emit(event)
+                if event["type"] == "session_start":
+                    limit_to_begin.reschedule(None)
+            if translation.decided:
+                return
+        raise EngineError("It exited in mid-turn.")
+
+    async def _latest_api_error(self) -> str:
+        """A spend limit and a passing rush are both a 429. Only the transcript tells them apart."""
+        await asyncio.sleep(TRANSCRIPT_LAG_SECONDS)
+        return self._store.api_error(self.session_id, after=self._conversation.stored_size or 0)
+
+    def _finish_turn(self, translation: Translation, cost: float) -> None:
+        self._on_last_message = None
+        self._guard.end()
+        self._turns += 1
+        self._conversation.totals = translation.totals
+        self._conversation.spent_usd += cost
+        self._conversation.ended_on_deferred_call = translation.approval is not None
 
     async def _confirm_stored(self, last_message_id: str | None) -> None:
-        """An engine that cannot write says nothing, and does not try again."""
-        before = self._stored_size or 0
+        """An engine that cannot write its transcript says nothing, and does not try again."""
+        size_before = self._conversation.stored_size or 0
         for pause in (0, TRANSCRIPT_LAG_SECONDS):
             await asyncio.sleep(pause)
-            if size := await asyncio.to_thread(self._store.whole, self.session_id, before, last_message_id):
-                self._stored_size = size
+            size = await asyncio.to_thread(
+                self._store.size_if_turn_stored, self.session_id, size_before, last_message_id
+            )
+            if size:
+                self._conversation.stored_size = size
                 return
         raise Failure("disk_full", NOT_STORED)
 
-    async def _send(self, job: Job, translation: "Translation") -> None:
-        if job.prompt is not None:
-            self._referee.begin(job, self.session_id)
-            await self._process.client.query(as_text(job.prompt, note_for(job, self.session_id)))
-        elif job.pending and self._process.info.get("resumes_deferred_tool"):
-            self._referee.begin(job, self.session_id, approved=job.pending["tool_id"])
-            for event in translation.take_up(self.session_id, job.pending):
-                job.emit(event)
-        else:
-            raise EngineError("It did not find the approved call, and would wait for ever.")
-
     async def start(self) -> None:
-        if self._takes_up:
+        if self._guard.awaits_approved_call:
             await asyncio.to_thread(self._store.bring_forward, self.session_id)
-        if not self.blank and (stored := await asyncio.to_thread(self._store.read, self.session_id)):
-            self._totals, self._stored_size = stored.totals, self._store.size(self.session_id)
+        if not self.blank:
+            self._conversation.totals = await asyncio.to_thread(self._store.totals, self.session_id)
+            self._conversation.stored_size = self._store.size(self.session_id)
         await self._process.start()
         self.started = True
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
+        new_id = self.session_id
         async with asyncio.timeout(ANSWER_SECONDS):
             await self._process.client.query("/clear")
-            result = [None, *[message async for message in self._process.client.receive_response()]][-1]
-        if not isinstance(result, sdk.ResultMessage) or result.is_error or result.session_id == self.session_id:
+            async for message in self._process.client.receive_response():
+                if isinstance(message, sdk.ResultMessage) and not message.is_error:
+                    new_id = message.session_id
+        if new_id == self.session_id:
             raise EngineError("It did not leave its conversation.")
         self._tidy()
-        self._enter(result.session_id, blank=True)
+        self._conversation = Conversation(new_id, blank=True)
 
     async def close(self) -> None:
-        def last_words(message: sdk.Message) -> None:
-            if self._unfinished:
-                job, translation = self._unfinished
-                for event in translation.feed_stopped(message):
-                    job.emit(event)
-
-        self._referee.job = None
-        # One that is waiting to run an approved call has no turn to interrupt yet, and would go on to a paid one.
-        unasked = self._takes_up and not self._referee.asked.is_set()
-        await self._process.close(last_words if self._unfinished else None, kill=unasked)
+        self._guard.end()
+        # One that awaits an approved call has no turn to interrupt yet, and would begin a paid one.
+        await self._process.close(self._on_last_message, kill=self._guard.awaits_approved_call)
         self._tidy()
 
     def abandon(self) -> None:
-        """Kill it unheard, so that a prompt which it has not yet read cannot begin a second turn."""
-        self._unfinished = None
+        """Kill it, or it could wake, read the prompt, and run the turn a second time."""
+        self._on_last_message = None
         self._process.kill()
 
     def _tidy(self) -> None:
         self._process.scratch.tidy_after(self.session_id)
         self._store.delete_if_empty(self.session_id)
 
-    def worn_out(self) -> bool:
-        """Whether it should serve no more turns. A follow-up is promised half of the budget."""
-        return self._turns >= TURNS_PER_ENGINE or self._spent > self._config.max_budget_usd / 2
+    def reusable(self) -> bool:
+        """Whether it may serve another turn. A follow-up is promised half of the budget."""
+        return (
+            self.start_options == DEFAULT_START
+            and self._turns < TURNS_PER_ENGINE
+            and self._conversation.spent_usd <= self._config.max_budget_usd / 2
+        )
 
     def fit(self) -> bool:
         """Whether it can still run commands, in the folder that is now at the workspace's path."""
-        return self._process.fit() and self._workspace == folder_identity(self._config.workspace)
+        same_workspace = self._workspace_identity == folder_identity(self._config.workspace)
+        return same_workspace and self._process.fit()
 
     def up_to_date(self) -> bool:
         """An engine does not see the turns that another replica adds to its conversation."""
-        return self._stored_size is not None and self._stored_size == self._store.size(self.session_id)
+        known_size = self._conversation.stored_size
+        return known_size is not None and known_size == self._store.size(self.session_id)
+
+
+def check_answered(job: Job, translation: Translation) -> None:
+    """The engine reports success even if the model never gave the answer that was asked for."""
+    if job.start_options.schema and translation.output is None and not translation.approval:
+        raise Failure("bad_output")
 
 
 def note_for(job: Job, session_id: str) -> str:
-    """It follows the question, so that all before the first question is the same bytes in every conversation."""
-    note = f"Your folder is out/{session_id}/. Save new files there, after `mkdir -p`, unless asked for another place."
-    if job.pending:
-        note += f" The user said no to your last {job.pending['tool_name']} call, and it did not run."
+    """It follows the question. In the system prompt, it would defeat the model's prompt cache."""
+    note = (
+        f"Your folder is out/{session_id}/. "
+        "Save new files there, after `mkdir -p`, unless asked for another place."
+    )
+    if job.answer and not job.answer.yes:
+        tool_name = job.answer.call["tool_name"]
+        note += f" The user said no to your last {tool_name} call, and it did not run."
     if job.mode == "plan":
-        note += " For this message only, change nothing: use only Read, Glob and Grep, and answer with a short plan."
+        note += (
+            " For this message only, change nothing: "
+            "use only Read, Glob and Grep, and answer with a short plan."
+        )
     return f"<system-reminder>{note}</system-reminder>"
 
 
 async def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
-    """Without client_composed, "/clear" runs as a command and "@path" sends that file to the model."""
     blocks = [{"type": "text", "text": text} for text in texts]
-    yield {"type": "user", "message": {"role": "user", "content": blocks}, "client_composed": True}
+    yield {
+        "type": "user",
+        "message": {"role": "user", "content": blocks},
+        # Or "/clear" would run as a command, and "@path" would send that file to the model.
+        "client_composed": True,
+    }
 
 
 def folder_identity(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()
-    except OSError:
+    except (OSError, ValueError):
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISDIR(status.st_mode) else None
 
 
-# --- Deciding tool calls ---
-# An approval's life: `decide` defers a call, which ends the turn and stays in the transcript. `Store.read` finds it
-# there, `Store.spend` takes one answer, and for a yes a new engine takes the call up and `Referee` lets it through.
+# --- Approvals ---
+# The whole life of one:
+#
+# 1. In approve mode, `decide` defers a call. The engine ends the turn without running it, and
+#    writes it in the transcript. No process waits: the transcript is the only state.
+# 2. `Approvals.answer` turns the next request into an `Answer`, which travels in its `Job`.
+# 3. Before the job reaches an engine, `Approvals.spend` creates the call's receipt. Only one
+#    request can create that file, on whichever replica, and a yes that cannot goes no further.
+# 4. For a yes, and only then, a new engine is told to take up the deferred call.
+# 5. That engine asks its `CallGuard`, which lets that one call through and forgets the yes.
 
 ANSWER_TOOL = "StructuredOutput"  # the engine's own, for an answer that fits a schema
 CHANGE_NOTHING = ("Read", "Glob", "Grep", ANSWER_TOOL)
+ONLY_PLANS = (
+    "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer."
+)
 
 
-class Referee:
-    """An engine's hook. The engine asks it about every call, and blocks the call if it fails."""
+@dataclass(frozen=True)
+class Answer:
+    """A person's answer to a deferred call."""
 
-    def __init__(self) -> None:
-        self.job: Job | None = None  # None between turns, so no mode outlasts its own
-        self.asked = asyncio.Event()
+    session_id: str
+    call: Approval
+    yes: bool
+
+
+def approved_call(job: Job | None) -> Approval | None:
+    return job.answer.call if job and job.answer and job.answer.yes else None
+
+
+class Approvals:
+    """Which deferred calls have been answered. Each has a receipt: a file that says yes or no."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def pending(self, session_id: str, stored: Stored) -> Approval | None:
+        call = stored.deferred_call
+        return call if call and self._read_receipt(session_id, call) is None else None
+
+    def answer(self, session_id: str, stored: Stored, approval_id: str | None) -> Answer | None:
+        """What a request means for the deferred call: its id is a yes, and a message is a no."""
+        if approval_id is not None:
+            call = self.pending(session_id, stored)
+            if call is None or call["approval_id"] != approval_id:
+                raise Failure("stale_approval")
+            return Answer(session_id, call, yes=True)
+        call = stored.deferred_call
+        # If an earlier no failed before the model heard it, this message says it again.
+        if call and self._read_receipt(session_id, call) in (None, "no"):
+            return Answer(session_id, call, yes=False)
+        return None
+
+    def spend(self, answer: Answer) -> None:
+        """Fails if the call has been answered already, unless both answers are no."""
+        receipt = self._receipt(answer.session_id, answer.call)
+        receipt.parent.mkdir(exist_ok=True)
+        try:
+            with receipt.open("x") as file:
+                file.write("yes" if answer.yes else "no")
+        except FileExistsError:
+            if answer.yes or self._read_receipt(answer.session_id, answer.call) != "no":
+                raise Failure("stale_approval") from None
+
+    def _read_receipt(self, session_id: str, call: Approval) -> str | None:
+        try:
+            return self._receipt(session_id, call).read_text(errors="replace")
+        except FileNotFoundError:
+            return None
+
+    def _receipt(self, session_id: str, call: Approval) -> Path:
+        name = quote(call["approval_id"], safe="")
+        return self._store.side_folder(session_id) / f"answered-{name}"
+
+
+class CallGuard:
+    """An engine asks its guard before every tool call, and blocks the call if the guard fails."""
+
+    def __init__(self, first_job: Job | None) -> None:
+        self._unused_yes = approved_call(first_job)  # nothing sets this again
+        self._job: Job | None = None  # None between turns, so that no mode outlasts its turn
         self._session_id = ""
-        self._approved: str | None = None  # the id of the call that has a yes and has not started
+        self._first_turn_began = asyncio.Event()
 
-    def begin(self, job: Job, session_id: str, approved: str | None = None) -> None:
-        self.job, self._session_id, self._approved = job, session_id, approved
-        self.asked.set()
+    @property
+    def awaits_approved_call(self) -> bool:
+        """Whether its engine was started for a yes, in a turn that has yet to begin."""
+        return self._unused_yes is not None and not self._first_turn_began.is_set()
+
+    def variables(self) -> dict[str, str]:
+        # Left to itself, a resumed engine takes up a deferred call whether it had a yes or a no.
+        return {"CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME": "0" if self._unused_yes else "1"}
+
+    def begin(self, job: Job, session_id: str) -> None:
+        self._job = job
+        self._session_id = session_id
+        self._first_turn_began.set()
+
+    def end(self) -> None:
+        self._job = None
 
     async def on_call(self, call: Any, tool_id: str | None, _: object) -> sdk.HookJSONOutput:
+        # An engine asks about an approved call while it is still starting.
+        await self._first_turn_began.wait()
         try:
-            await self.asked.wait()  # an approved call is taken up as the engine starts
-            approved, self._approved = self._approved, None
-            declined = self.job and self.job.pending and not approved and self.job.pending["tool_id"] == tool_id
-            if self.job is None or declined or approved not in (None, tool_id):
-                return verdict("deny", "Nobody asked for this call.")
-            if refusal := decide(self.job.mode, call["tool_name"], approved=approved is not None):
-                return refusal
-            if call["tool_name"] not in CHANGE_NOTHING:
-                await self.job.before_change(self._session_id)
-            # "allow" would lift the workspace's bounds.
-            return {} if self.job else verdict("deny", "The turn was stopped.")
-        except Exception:
-            log.exception("bug", extra={"fields": {}})
+            return await self._rule_on(call["tool_name"], tool_id)
+        except Exception as error:
+            log_bug(error)
             raise
 
+    async def _rule_on(self, tool_name: str, tool_id: str | None) -> sdk.HookJSONOutput:
+        job = self._job
+        yes = self._unused_yes
+        self._unused_yes = None
+        if job is None:
+            return verdict("deny", "Nobody asked for this call.")
+        if yes is not None:
+            if tool_id != yes["tool_id"]:
+                return verdict("deny", "This is not the call that was approved.")
+        elif job.answer and tool_id == job.answer.call["tool_id"]:
+            return verdict("deny", "This call has had a no, or has run already.")
+        elif objection := decide(job.mode, tool_name):
+            return objection
+        if tool_name not in CHANGE_NOTHING:
+            await job.before_change(self._session_id)
+        if self._job is None:
+            return verdict("deny", "The turn was stopped.")
+        return {}  # no objection; an explicit "allow" would let a tool out of the workspace
 
-def decide(mode: Mode, tool_name: str, *, approved: bool) -> sdk.HookJSONOutput | None:
-    """None lets a call run. Neither other answer waits: a deferred call ends the turn, and is stored with it."""
-    if mode == "auto" or approved or tool_name in CHANGE_NOTHING:
+
+def decide(mode: Mode, tool_name: str) -> sdk.HookJSONOutput | None:
+    """The objection to a call that has no yes, if there is one."""
+    if mode == "auto" or tool_name in CHANGE_NOTHING:
         return None
     if mode == "approve":
         return verdict("defer", "The user is asked first.")
-    return verdict("deny", "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer.")
+    return verdict("deny", ONLY_PLANS)
 
 
 def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutput:
@@ -632,11 +856,21 @@ def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutp
     }
 
 
+def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
+    return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
+
+
 # --- Translation ---
 
 CLIP_CHARS = 2000
 TAIL_CHARS = 500
 RETRY_PATIENCE_MS = 55_000  # all the waits for one step
+RETRY_REASONS = {
+    None: "The connection to the model failed.",
+    429: "The model API is rate-limiting requests.",
+    529: "The model is overloaded.",
+}
+# Our name for each count of tokens, and its name in the engine's totals.
 USAGE_COUNTS = {
     "input_tokens": "inputTokens",
     "output_tokens": "outputTokens",
@@ -644,145 +878,78 @@ USAGE_COUNTS = {
     "cache_read_input_tokens": "cacheReadInputTokens",
 }
 
-# Our own words: the engine's name the model gateway's address, so they go to the log.
-ADVICE: dict[Code, str] = {
-    "model_auth": "The model API did not accept the server's credentials. "
-    "Give the server a valid ANTHROPIC_API_KEY, and restart it.",
-    "model_unavailable": "The model API is overloaded, rate-limited or out of reach. Try again in a minute.",
-    "model_error": "The model API refused the request. The server's log has the API's reason.",
-    "max_steps": "The turn used up its steps. Send a follow-up to go on, or raise ANALYST_MAX_STEPS.",
-    "max_budget": "The turn used up its budget. Send a follow-up to go on, or raise max_budget_usd "
-    "or ANALYST_MAX_BUDGET_USD.",
-    "timeout": "The turn ran out of time. Ask for less at once, or raise ANALYST_TIMEOUT_SECONDS.",
-    "engine_failed": "The agent's engine failed. Try again; if it keeps failing, the server's log has the cause.",
-    "shutting_down": "The server is shutting down. Try again when it is back.",
-    "stopped": "The turn was stopped. Send a follow-up to go on.",
-    "too_large": "The turn's events passed their limit of 64 MB. Ask for less, or for a file.",
-    "bad_schema": "The engine cannot use output_schema.",
-    "bad_output": "The model gave no answer that fits output_schema. Loosen the schema, or ask more plainly.",
-    "stale_approval": "That approval is not pending. GET /sessions/ID shows the one that is, if any.",
-    "disk_full": "Conversations cannot be stored. Free some space where CLAUDE_CONFIG_DIR is, or make it writable.",
-    "busy": "Every slot is taken. Try again shortly, or raise ANALYST_MAX_CONCURRENCY.",
-    "client_left": "The client hung up or stopped reading.",
-}
-# Failures that no retry cures, known by their status, their kind or their text. The first match wins.
-INCURABLE = {
-    r"^402|billing_error|credit balance": "The model account is out of credit, or its billing failed. "
-    "Add credit or correct the billing details.",
-    r"API usage limits|spend.limit": "The model account has reached its spend limit. Raise it at the provider.",
-    r"disabled organization|organization (has been|is) disabled": "The key's organisation is disabled. "
-    "Give the server another ANTHROPIC_API_KEY, or contact the provider.",
-    r"Unable to connect.*certificate": "The server does not trust the model API's certificate. "
-    "Name its authority's file in NODE_EXTRA_CA_CERTS, and restart the server.",
-    r"model_not_found": "The model API does not offer this model to the server's account. Check ANALYST_MODEL.",
-    r"max_output_tokens": "The answer outgrew the model's output limit. Ask for less, or for a file.",
-    r"^413|prompt is too long": "The conversation is too large for the model. Start a new one, and put data in files.",
-}
-NOT_STORED = (
-    "This turn was not stored whole: the disk filled while it ran, or the conversation was deleted. "
-    "Check the space where CLAUDE_CONFIG_DIR is, and start a new conversation."
-)
-CLOUD_AUTH = (
-    "The server's cloud credentials are missing or expired, or may not use this model. "
-    "Check them and their permissions at the cloud provider, and restart the server."
-)
-DECLINED = "The model declined to answer. Rephrase the question, or start a new conversation."
-LIMITS: dict[str, Code] = {
-    "error_max_turns": "max_steps",
-    "error_max_budget_usd": "max_budget",
-    "error_max_structured_output_retries": "bad_output",
-}
-RETRY_REASONS = {
-    None: "The connection to the model failed.",
-    429: "The model API is rate-limiting requests.",
-    529: "The model is overloaded.",
-}
-
-
-class Totals(NamedTuple):
-    """What the engine reports: running totals for a conversation, which a resumed engine counts on from."""
-
-    cost: float = 0.0
-    by_model: Mapping[str, Any] = {}
-
-    def tokens(self, name: str) -> int:
-        return sum(usage.get(name, 0) for usage in self.by_model.values())
-
 
 class Translation:
-    """One turn: SDK messages go in one at a time, events come out, and `ending` sums it up. It does no I/O."""
+    """One turn: SDK messages go in, events come out, and `ending` sums it up. It does no I/O."""
 
     def __init__(self) -> None:
         self.session_id: str | None = None  # known once the turn has begun
-        self.earlier: Totals | None = None
-        self.totals = Totals()
-        self.cost: float | None = None  # known once the engine has reported
-        self.usage = dict.fromkeys(USAGE_COUNTS, 0)
         self.decided = False  # it succeeded or failed, and no later message changes that
         self.failure: Failure | None = None
         self.approval: Approval | None = None
         self.output: dict[str, Any] | None = None
         self.last_message_id: str | None = None
-        self._reply = io.StringIO()  # confirmed prose since the last tool result
-        self._earlier_reply = ""  # the last prose before that
-        self._unconfirmed = io.StringIO()  # prose sent as deltas that the engine has not yet kept
-        self._unnarrated: set[str] = set()  # the ids of calls of ANSWER_TOOL
-        self._call: Literal["streaming", "cut"] | None = None  # a model call that has not finished
+        self._prose = Prose()
+        self._retries = Retries()
+        self._bill = Bill()
+        self._clues = Clues()
+        self._answer_calls: set[str] = set()  # the ids of calls of ANSWER_TOOL, which get no event
         self._compacting = False
-        self._attempt = self._waited_ms = 0
-        self._key_refused = False
-        self._model_error = ""  # its kind
-        self._known_cause: str | None = None  # of a failure to come
 
     def feed(self, message: sdk.Message) -> list[Progress]:
         match message:
             case sdk.ResultMessage():
                 self._settle(message)
             case _ if self.decided:
-                pass  # a stopped engine makes up a tool refusal
+                pass  # such as the tool refusal that a stopped engine makes up
             case sdk.SystemMessage(subtype="init") if self.session_id is None:
-                self.session_id = session_id = message.data["session_id"]
-                return [SessionStart(type="session_start", session_id=session_id)]
+                return [self._begin(message.data["session_id"])]
             case sdk.UserMessage() if self.session_id is None:
-                pass  # the end of an earlier turn's call that got a no
+                pass  # it closes an earlier turn's call that had a no
             case sdk.StreamEvent():
                 return self._streamed(message.event)
             case sdk.AssistantMessage(error=str(kind)):
-                self._model_error = kind  # its text is the engine's complaint, not the model's prose
-            case sdk.AssistantMessage(content=blocks) | sdk.UserMessage(content=list(blocks)):
-                if (from_model := isinstance(message, sdk.AssistantMessage)) and blocks:
-                    self.last_message_id = message.uuid
-                return [event for block in blocks for event in self._finished(block, from_model)]
+                self._clues.note_error(kind)  # its text is the engine's, not the model's prose
+            case sdk.AssistantMessage(content=[_, *_]):
+                self.last_message_id = message.uuid
+                return [event for block in message.content for event in self._finished(block)]
+            case sdk.UserMessage(content=list(blocks)):
+                return [event for block in blocks for event in self._returned(block)]
             case sdk.SystemMessage(subtype="api_retry"):
                 return self._retrying(message.data)
             case sdk.SystemMessage(subtype="status"):
-                before, self._compacting = self._compacting, message.data.get("status") == "compacting"
-                return [Compacting(type="compacting")] if self._compacting and not before else []
+                return self._status(message.data.get("status"))
             case sdk.SystemMessage(subtype="model_refusal_no_fallback"):
-                self._known_cause = DECLINED
+                self._clues.note_refusal()
             case sdk.RateLimitEvent(rate_limit_info=limit):
-                self._known_cause = login_limit(limit.resets_at) if limit.status == "rejected" else None
+                self._clues.note_login_limit(limit)
         return []
 
     def feed_stopped(self, message: sdk.Message) -> list[Progress]:
-        """Of an engine that is being stopped, only this counts: that the turn had begun, and what it cost."""
-        if isinstance(message, sdk.ResultMessage):
-            self._bill(message)
-        return self.feed(message) if isinstance(message, sdk.SystemMessage) and message.subtype == "init" else []
+        """From an engine that is being stopped, take only that the turn began, and its cost."""
+        match message:
+            case sdk.ResultMessage():
+                self._bill.settle(message)
+            case sdk.SystemMessage(subtype="init"):
+                return self.feed(message)
+        return []
+
+    def count_from(self, totals: Totals | None) -> None:
+        """Bill this turn only for what is added to those totals."""
+        self._bill = Bill(earlier=totals)
+
+    def take_up(self, session_id: str, call: Approval) -> list[Progress]:
+        """Begin with an approved call, whose result the engine sends with no start before it."""
+        start = tool_use_start(call["tool_id"], call["tool_name"], clip(call["tool_input"]))
+        return [self._begin(session_id), start]
 
     def diagnose(self, api_error: str) -> None:
         """Give up at once on an error that the engine is about to retry in vain."""
         if advice := incurable(api_error):
             self._decide(Failure("model_error", advice, clip(api_error)))
 
-    def take_up(self, session_id: str, call: Approval) -> list[Progress]:
-        """Begin with an approved call. The engine does not announce it again, and reports it before its `init`."""
-        self.session_id = session_id
-        start = SessionStart(type="session_start", session_id=session_id)
-        return [start, tool_use_start(call["tool_id"], call["tool_name"], clip(call["tool_input"]))]
-
     def fail(self, code: Code, message: str | None = None) -> None:
-        """The first outcome stands, so an engine's answer to being stopped cannot replace the reason."""
+        """End it with that error, unless it has already succeeded or failed."""
         self._decide(Failure(code, message))
 
     def ending(self, files: list[str], duration_ms: int) -> Ending:
@@ -791,7 +958,7 @@ class Translation:
         complete = Complete(
             type="complete",
             session_id=self.session_id,
-            reply=self._last_prose(),
+            reply=self._prose.reply(),
             files=files,
             usage=self.usage,
             total_cost_usd=self.cost,
@@ -807,132 +974,245 @@ class Translation:
     def error(self, failure: Failure, files: list[str]) -> Error:
         error = Error(type="error", code=failure.code, message=failure.message)
         if self.session_id:
-            error["session_id"], error["files"] = self.session_id, files
+            error["session_id"] = self.session_id
+            error["files"] = files
         if self.cost is not None:
             error["total_cost_usd"] = self.cost
         return error
 
-    def _bill(self, result: sdk.ResultMessage) -> None:
-        self.totals, earlier = Totals(result.total_cost_usd or 0.0, result.model_usage or {}), self.earlier
-        self.cost = max(0.0, round(self.totals.cost - (earlier.cost if earlier else 0.0), 10))
-        for name, theirs in USAGE_COUNTS.items():
-            # The result's own `usage` leaves out compaction, which the cost includes.
-            growth = self.totals.tokens(theirs) - earlier.tokens(theirs) if earlier else 0
-            self.usage[name] = max(growth, (result.usage or {}).get(name) or 0)
+    @property
+    def cost(self) -> float | None:
+        """None until the engine has given its result."""
+        return self._bill.cost
 
-    def _last_prose(self) -> str:
-        reply = self._reply.getvalue()
-        return reply if reply.strip() else self._earlier_reply
+    @property
+    def usage(self) -> dict[str, int]:
+        return self._bill.usage
+
+    @property
+    def totals(self) -> Totals:
+        return self._bill.totals
+
+    @property
+    def earlier(self) -> Totals | None:
+        return self._bill.earlier
+
+    @earlier.setter
+    def earlier(self, totals: Totals | None) -> None:
+        self.count_from(totals)
+
+    def _begin(self, session_id: str) -> SessionStart:
+        self.session_id = session_id
+        return SessionStart(type="session_start", session_id=session_id)
 
     def _decide(self, failure: Failure | None) -> None:
         if not self.decided:
-            self.decided, self.failure = True, failure
+            self.decided = True
+            self.failure = failure
 
     def _streamed(self, event: dict[str, Any]) -> list[Progress]:
+        """A piece of a model call, as the API sent it."""
         match event:
             case {"delta": {"type": "text_delta", "text": text}} if text:
-                self._unconfirmed.write(text)
-                return [Delta(type="text_delta", text=text)]
+                return [self._prose.add(text)]
             case {"delta": {"type": "thinking_delta", "thinking": text}} if text:
                 return [Delta(type="thinking_delta", text=text)]
             case {"type": "message_start"}:
-                events: list[Progress] = [self._retry()] if self._call else []  # not every retry is announced
-                self._call = "streaming"
+                # If the last call never finished, this is a retry that the engine did not announce.
+                events: list[Progress] = [self._retry()] if self._retries.call else []
+                self._retries.call_began()
                 return events
             case {"type": "message_delta"}:  # only a call that finishes has one
-                self._call = None
-                self._confirm()
-            case {"type": "message_stop"} if self._call:
-                self._call = "cut"
+                self._retries.call_finished()
+                self._prose.confirm()
+            case {"type": "message_stop"}:
+                self._retries.stream_closed()
         return []
 
-    def _finished(self, block: sdk.ContentBlock, from_model: bool) -> list[Progress]:
-        events: list[Progress] = [self._retry()] if self._call == "cut" and from_model else []
+    def _finished(self, block: sdk.ContentBlock) -> list[Progress]:
+        """A block of the model's that the engine has kept."""
+        events: list[Progress] = []
+        if self._retries.call == "cut":  # so this block comes from another try
+            events.append(self._retry())
         match block:
-            case sdk.TextBlock(text=text) if from_model:
-                if text and not self._unconfirmed.tell():  # after some errors the engine asks again without streaming
-                    self._unconfirmed.write(text)
-                    events.append(Delta(type="text_delta", text=text))
-                self._confirm()
+            case sdk.TextBlock(text=text):
+                # After some errors the engine asks again without streaming, so no delta had this.
+                if text and not self._prose.has_unconfirmed():
+                    events.append(self._prose.add(text))
+                self._prose.confirm()
             case sdk.ToolUseBlock() if block.name == ANSWER_TOOL:
-                self._unnarrated.add(block.id)
-            case sdk.ToolResultBlock() if block.tool_use_id in self._unnarrated:
-                pass
+                self._answer_calls.add(block.id)
             case sdk.ToolUseBlock():
                 events.append(tool_use_start(block.id, block.name, clip(block.input)))
-            case sdk.ToolResultBlock():
-                self._earlier_reply, self._reply = self._last_prose(), io.StringIO()
-                self._attempt, self._waited_ms, self._key_refused = 0, 0, False  # progress renews the allowance
-                events.append(tool_result(block.tool_use_id, block.content, block.is_error))
         return events
 
-    def _confirm(self) -> None:
-        # The engine's own `result` is only the last block, so it loses the start of a continued answer.
-        self._reply.write(self._unconfirmed.getvalue())
-        self._unconfirmed = io.StringIO()
+    def _returned(self, block: sdk.ContentBlock) -> list[Progress]:
+        """A block that goes to the model: a tool's result, or a note of the engine's."""
+        if not isinstance(block, sdk.ToolResultBlock) or block.tool_use_id in self._answer_calls:
+            return []
+        self._prose.next_step()
+        self._retries.next_step()
+        return [tool_result(block.tool_use_id, block.content, block.is_error)]
 
-    def _retrying(self, retry: dict[str, Any]) -> list[Progress]:
-        status, delay_ms = retry.get("error_status"), round(retry.get("retry_delay_ms", 0))
-        self._waited_ms += delay_ms
-        detail = f"Gave up on {retry.get('error')}, status {status}, with a retry due in {delay_ms} ms."
-        if status in (401, 403) or retry.get("error") == "cloud_credential_error":
-            if self._key_refused:  # one retry lets credentials refresh themselves; more only hide a wrong key
-                self._decide(Failure("model_auth", CLOUD_AUTH if on_cloud() else None, detail))
-            self._key_refused = True
-        elif self._waited_ms > RETRY_PATIENCE_MS:
-            self._decide(Failure("model_unavailable", detail=detail))
-        else:
+    def _retrying(self, notice: dict[str, Any]) -> list[Progress]:
+        status = notice.get("error_status")
+        delay_ms = round(notice.get("retry_delay_ms", 0))
+        if failure := self._retries.reason_to_give_up(status, notice.get("error"), delay_ms):
+            self._decide(failure)
+        elif not refuses_credentials(status, notice.get("error")):
             return [self._retry(status, delay_ms)]
         return []
 
     def _retry(self, status: int | None = None, delay_ms: int = 0) -> Retry:
-        discarded, self._unconfirmed, self._call = self._unconfirmed.getvalue(), io.StringIO(), None
-        self._attempt += 1
-        reason = RETRY_REASONS.get(status, f"The model API answered with status {status}.")
-        return Retry(type="retry", attempt=self._attempt, delay_ms=delay_ms, reason=reason, discard_text=discarded)
+        return Retry(
+            type="retry",
+            attempt=self._retries.next_attempt(),
+            delay_ms=delay_ms,
+            reason=RETRY_REASONS.get(status, f"The model API answered with status {status}."),
+            discard_text=self._prose.take_back(),
+        )
+
+    def _status(self, status: str | None) -> list[Progress]:
+        was_compacting = self._compacting
+        self._compacting = status == "compacting"
+        return [Compacting(type="compacting")] if self._compacting and not was_compacting else []
 
     def _settle(self, result: sdk.ResultMessage) -> None:
-        self._bill(result)
-        if not self.decided:
-            call, self.output = result.deferred_tool_use, result.structured_output
-            self.approval = approval_of(call.id, call.name, call.input) if call else None
-            self._decide(self._blame(result) if result.is_error else None)  # a failed call's subtype is "success"
-
-    def _blame(self, result: sdk.ResultMessage) -> Failure:
-        kind, detail = self._model_error, clip(result.result or "; ".join(result.errors or []))
-        if not kind or result.subtype in LIMITS:
-            return Failure(LIMITS.get(result.subtype, "engine_failed"), None, detail)
-        if advice := incurable(f"{result.api_error_status} {kind} {detail}") or self._known_cause:
-            return Failure("model_error", advice, detail)
-        if kind in ("authentication_failed", "cloud_credential_error"):
-            return Failure("model_auth", CLOUD_AUTH if on_cloud() else None, detail)
-        passing = kind in ("rate_limit", "overloaded", "server_error")
-        return Failure("model_unavailable" if passing else "model_error", None, detail)
+        self._bill.settle(result)
+        if self.decided:
+            return
+        self.output = result.structured_output
+        if call := result.deferred_tool_use:
+            self.approval = approval_of(call.id, call.name, call.input)
+        # The subtype is no guide: it is "success" even when the model call failed.
+        self._decide(self._clues.blame(result) if result.is_error else None)
 
 
-def incurable(words: str) -> str | None:
-    return next((advice for sign, advice in INCURABLE.items() if re.search(sign, words, re.IGNORECASE)), None)
+class Prose:
+    """The model's text. The engine's own `result` has only the last block of a long answer."""
+
+    def __init__(self) -> None:
+        self._unconfirmed = io.StringIO()  # sent to the client, but a retry may yet take it back
+        self._this_step = io.StringIO()  # confirmed since the last tool result
+        self._earlier_step = ""  # the last prose before that
+
+    def add(self, text: str) -> Delta:
+        self._unconfirmed.write(text)
+        return Delta(type="text_delta", text=text)
+
+    def has_unconfirmed(self) -> bool:
+        return self._unconfirmed.tell() > 0
+
+    def take_back(self) -> str:
+        text = self._unconfirmed.getvalue()
+        self._unconfirmed = io.StringIO()
+        return text
+
+    def confirm(self) -> None:
+        self._this_step.write(self._unconfirmed.getvalue())
+        self._unconfirmed = io.StringIO()
+
+    def next_step(self) -> None:
+        self._earlier_step = self.reply()
+        self._this_step = io.StringIO()
+
+    def reply(self) -> str:
+        text = self._this_step.getvalue()
+        return text if text.strip() else self._earlier_step
 
 
-def login_limit(resets_at: int | None) -> str:
-    until = f" until {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC" if resets_at else ""
-    return f"The server's Claude login is at its usage limit{until}. Give the server an ANTHROPIC_API_KEY."
+class Retries:
+    """The tries at one step's model call."""
+
+    def __init__(self) -> None:
+        self.call: Literal["streaming", "cut"] | None = None  # None unless one is unfinished
+        self._attempt = 0
+        self._waited_ms = 0
+        self._credentials_refused = False
+
+    def call_began(self) -> None:
+        self.call = "streaming"
+
+    def call_finished(self) -> None:
+        self.call = None
+
+    def stream_closed(self) -> None:
+        if self.call:
+            self.call = "cut"
+
+    def next_attempt(self) -> int:
+        self.call = None
+        self._attempt += 1
+        return self._attempt
+
+    def next_step(self) -> None:
+        self._attempt = 0
+        self._waited_ms = 0
+        self._credentials_refused = False
+
+    def reason_to_give_up(
+        self, status: int | None, kind: str | None, delay_ms: int
+    ) -> Failure | None:
+        self._waited_ms += delay_ms
+        detail = f"Gave up on {kind}, status {status}, with a retry due in {delay_ms} ms."
+        if refuses_credentials(status, kind):
+            # One retry lets a login refresh itself. More would only hide a wrong key.
+            if self._credentials_refused:
+                return auth_failure(detail)
+            self._credentials_refused = True
+        elif self._waited_ms > RETRY_PATIENCE_MS:
+            return Failure("model_unavailable", detail=detail)
+        return None
 
 
-def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
-    return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
+class Totals(NamedTuple):
+    """A conversation's running totals, which are all that the engine reports."""
+
+    cost: float = 0.0
+    by_model: Mapping[str, Any] = {}
+
+    def tokens(self, name: str) -> int:
+        return sum(usage.get(name, 0) for usage in self.by_model.values())
+
+
+class Bill:
+    """One turn's share of the running totals."""
+
+    def __init__(self, earlier: Totals | None = None) -> None:
+        self.earlier = earlier
+        self.totals = Totals()
+        self.cost: float | None = None
+        self.usage = dict.fromkeys(USAGE_COUNTS, 0)
+
+    def settle(self, result: sdk.ResultMessage) -> None:
+        self.totals = Totals(result.total_cost_usd or 0.0, result.model_usage or {})
+        earlier_cost = self.earlier.cost if self.earlier else 0.0
+        self.cost = max(0.0, round(self.totals.cost - earlier_cost, 10))
+        for name, engine_name in USAGE_COUNTS.items():
+            count = (result.usage or {}).get(name) or 0
+            if self.earlier:  # that count leaves out compaction, which the cost includes
+                growth = self.totals.tokens(engine_name) - self.earlier.tokens(engine_name)
+                count = max(count, growth)
+            self.usage[name] = count
 
 
 def tool_use_start(tool_id: str, name: str, arguments: dict[str, Any]) -> ToolUseStart:
-    return ToolUseStart(type="tool_use_start", tool_id=tool_id, tool_name=name, tool_input=arguments)
+    return ToolUseStart(
+        type="tool_use_start", tool_id=tool_id, tool_name=name, tool_input=arguments
+    )
 
 
-def tool_result(tool_id: str, content: str | list[dict[str, Any]] | None, failed: bool | None) -> ToolResult:
+def tool_result(
+    tool_id: str, content: str | list[dict[str, Any]] | None, failed: bool | None
+) -> ToolResult:
     if isinstance(content, list):
         content = "\n".join(part.get("text", f"[{part.get('type')}]") for part in content)
-    event = ToolResult(type="tool_result", tool_id=tool_id, content=clip(content or ""), is_error=bool(failed))
-    if content and len(content) > CLIP_CHARS:
-        event["tail"] = content[-TAIL_CHARS:]
+    text = content or ""
+    event = ToolResult(
+        type="tool_result", tool_id=tool_id, content=clip(text), is_error=bool(failed)
+    )
+    if len(text) > CLIP_CHARS:
+        event["tail"] = text[-TAIL_CHARS:]
     return event
 
 
@@ -947,26 +1227,169 @@ def clip(value: Any) -> Any:
     return value
 
 
+# --- Naming a failure ---
+
+# Clients get these words. The engine's own can name the model gateway, so they go to the log.
+ADVICE: dict[Code, str] = {
+    "model_auth": "The model API did not accept the server's credentials. "
+    "Give the server a valid ANTHROPIC_API_KEY, and restart it.",
+    "model_unavailable": "The model API is overloaded, rate-limited or out of reach. "
+    "Try again in a minute.",
+    "model_error": "The model API refused the request. The server's log has the API's reason.",
+    "max_steps": "The turn used up its steps. "
+    "Send a follow-up to go on, or raise ANALYST_MAX_STEPS.",
+    "max_budget": "The turn used up its budget. "
+    "Send a follow-up to go on, or raise max_budget_usd or ANALYST_MAX_BUDGET_USD.",
+    "timeout": "The turn ran out of time. Ask for less at once, or raise ANALYST_TIMEOUT_SECONDS.",
+    "engine_failed": "The agent's engine failed. "
+    "Try again; if it keeps failing, the server's log has the cause.",
+    "shutting_down": "The server is shutting down. Try again when it is back.",
+    "stopped": "The turn was stopped. Send a follow-up to go on.",
+    "too_large": "The turn's events passed their limit of 64 MB. Ask for less, or for a file.",
+    "bad_schema": "The engine cannot use output_schema.",
+    "bad_output": "The model gave no answer that fits output_schema. "
+    "Loosen the schema, or ask more plainly.",
+    "stale_approval": "That approval is not pending. "
+    "GET /sessions/ID shows the one that is, if any.",
+    "disk_full": "Conversations cannot be stored. "
+    "Free some space where CLAUDE_CONFIG_DIR is, or make it writable.",
+    "busy": "Every slot is taken. Try again shortly, or raise ANALYST_MAX_CONCURRENCY.",
+    "client_left": "The client hung up or stopped reading.",
+}
+# Failures that no retry cures, known by their status, kind or text. The first match wins.
+INCURABLE = {
+    r"^402|billing_error|credit balance": (
+        "The model account is out of credit, or its billing failed. "
+        "Add credit or correct the billing details."
+    ),
+    r"API usage limits|spend.limit": (
+        "The model account has reached its spend limit. Raise it at the provider."
+    ),
+    r"disabled organization|organization (has been|is) disabled": (
+        "The key's organisation is disabled. "
+        "Give the server another ANTHROPIC_API_KEY, or contact the provider."
+    ),
+    r"Unable to connect.*certificate": (
+        "The server does not trust the model API's certificate. "
+        "Name its authority's file in NODE_EXTRA_CA_CERTS, and restart the server."
+    ),
+    r"model_not_found": (
+        "The model API does not offer this model to the server's account. Check ANALYST_MODEL."
+    ),
+    r"max_output_tokens": (
+        "The answer outgrew the model's output limit. Ask for less, or for a file."
+    ),
+    r"^413|prompt is too long": (
+        "The conversation is too large for the model. Start a new one, and put data in files."
+    ),
+}
+NOT_STORED = (
+    "This turn was not stored whole: the disk filled while it ran, or the conversation was "
+    "deleted. Check the space where CLAUDE_CONFIG_DIR is, and start a new conversation."
+)
+CLOUD_AUTH = (
+    "The server's cloud credentials are missing or expired, or may not use this model. "
+    "Check them and their permissions at the cloud provider, and restart the server."
+)
+DECLINED = "The model declined to answer. Rephrase the question, or start a new conversation."
+LIMITS: dict[str, Code] = {
+    "error_max_turns": "max_steps",
+    "error_max_budget_usd": "max_budget",
+    "error_max_structured_output_retries": "bad_output",
+}
+
+
+class Clues:
+    """What the engine says of a failure ahead of its result, which alone does not explain it."""
+
+    def __init__(self) -> None:
+        self._error_kind = ""
+        self._advice: str | None = None
+
+    def note_error(self, kind: str) -> None:
+        self._error_kind = kind
+
+    def note_refusal(self) -> None:
+        self._advice = DECLINED
+
+    def note_login_limit(self, limit: sdk.RateLimitInfo) -> None:
+        self._advice = login_limit(limit.resets_at) if limit.status == "rejected" else None
+
+    def blame(self, result: sdk.ResultMessage) -> Failure:
+        kind = self._error_kind
+        detail = clip(result.result or "; ".join(result.errors or []))
+        if result.subtype in LIMITS:
+            return Failure(LIMITS[result.subtype], detail=detail)
+        if not kind:
+            return Failure("engine_failed", detail=detail)
+        if advice := incurable(f"{result.api_error_status} {kind} {detail}") or self._advice:
+            return Failure("model_error", advice, detail)
+        if kind in ("authentication_failed", "cloud_credential_error"):
+            return auth_failure(detail)
+        if kind in ("rate_limit", "overloaded", "server_error"):
+            return Failure("model_unavailable", detail=detail)
+        return Failure("model_error", detail=detail)
+
+
+def incurable(words: str) -> str | None:
+    for sign, advice in INCURABLE.items():
+        if re.search(sign, words, re.IGNORECASE):
+            return advice
+    return None
+
+
+def refuses_credentials(status: int | None, kind: str | None) -> bool:
+    return status in (401, 403) or kind == "cloud_credential_error"
+
+
+def auth_failure(detail: str) -> Failure:
+    return Failure("model_auth", CLOUD_AUTH if on_cloud() else None, detail)
+
+
+def login_limit(resets_at: int | None) -> str:
+    until = ""
+    if resets_at:
+        until = f" until {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC"
+    return (
+        f"The server's Claude login is at its usage limit{until}. "
+        "Give the server an ANTHROPIC_API_KEY."
+    )
+
+
 # --- Stored conversations ---
 
 TITLE_CHARS = 100
 PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
 TAIL_BYTES = 1 << 13
-RECENT_BYTES = 1 << 19  # the engine looks for a deferred call in the last 1 MiB only
-# What the engine puts in place of the result of a call that was stopped, or got a no.
-NOT_RESULTS = (
-    "The user doesn't want to proceed",
-    "[Request interrupted",
-    "[Tool call interrupted",
-    "A PreToolUse hook deferred this call, so",
-)
-Row = dict[str, Any]  # a line of a transcript
+RECENT_BYTES = 1 << 19
+CLOCK_SLACK_SECONDS = 1  # some file systems keep coarse times
+LONGEST_FOLDER_NAME = 200  # the engine cuts a longer one, and adds a hash
+
+HistoryEvent = Progress | UserMessage
 
 
-class Stored(NamedTuple):
-    totals: Totals = Totals()
-    approval: Approval | None = None  # the pending one
-    declined: Approval | None = None  # one that had a no, whose turn failed before the model heard it
+@dataclass(frozen=True)
+class Stored:
+    """A conversation, as its transcript has it."""
+
+    rows: tuple[Row, ...] = ()
+
+    @property
+    def deferred_call(self) -> Approval | None:
+        """The last deferred call, unless its result or a new question came after it."""
+        call = None
+        for row in self.rows:
+            if row.deferred_call:
+                call = row.deferred_call
+            elif row.question is not None or (call and call["tool_id"] in row.answered_calls):
+                call = None
+        return call
+
+    def history(self) -> list[HistoryEvent]:
+        once_each = {row.id: row for row in self.rows}  # a compaction writes some rows again
+        events = [event for row in once_each.values() for event in row.events]
+        unshown = {each.get("tool_id") for each in events if each.get("tool_name") == ANSWER_TOOL}
+        return [event for event in events if event.get("tool_id") not in unshown]
 
 
 class Summary(NamedTuple):
@@ -975,224 +1398,209 @@ class Summary(NamedTuple):
     title: str
 
     @classmethod
-    def of(cls, session_id: str, first_question: str, updated: float) -> "Summary":
+    def of(cls, session_id: str, first_question: str, updated: float) -> Summary:
         return cls(updated, session_id, first_question.strip()[:TITLE_CHARS])
 
 
+class TranscriptFile(NamedTuple):
+    modified: float
+    size: int
+    path: str
+
+
 class Store:
-    """One workspace's conversations. Only this knows the engine's format: no public call gives what we need of it."""
+    """One workspace's transcripts. No public call of the SDK gives what we need of them."""
 
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
-        self._summaries: dict[tuple[str, int, float], Summary | None] = {}  # by a file's path, size and time
+        self._summaries: dict[TranscriptFile, Summary | None] = {}
 
     def read(self, session_id: str) -> Stored | None:
-        """What a turn has to know of a conversation, if there is one."""
-        with suppress(FileNotFoundError, NotADirectoryError), self._path(session_id).open("rb") as file:
-            if self._first_question(file) is not None:
-                totals, call = Totals(), None
-                for row in rows(file, b'"cost-state"', b'"parentUuid"'):
-                    call = still_deferred(call, row)
-                    if row.get("type") == "cost-state":
-                        totals = Totals(row["totalCostUSD"], row["modelUsage"])
-                answered = self._answer_to(session_id, call) if call else None
-                return Stored(totals, call if answered is None else None, call if answered == "no" else None)
+        with unless_unreadable(), self._path(session_id).open("rb") as file:
+            rows = tuple(rows_in(file, CHAINED))
+            if self._first_question(rows) is not None:
+                return Stored(rows)
         return None
 
-    def spend(self, session_id: str, call: Approval, *, yes: bool) -> bool:
-        """Use up an approval. A yes holds for exactly one caller, on whichever replica; a no may be repeated."""
-        receipt = self._receipt(session_id, call)
-        receipt.parent.mkdir(exist_ok=True)
-        try:
-            with receipt.open("x") as file:
-                file.write("yes" if yes else "no")
-        except FileExistsError:
-            return not yes and self._answer_to(session_id, call) == "no"
-        return True
+    def totals(self, session_id: str) -> Totals:
+        """Those that an engine would count on from, if it resumed the conversation now."""
+        totals = Totals()
+        with unless_unreadable(), self._path(session_id).open("rb") as file:
+            for row in rows_in(file, b'"cost-state"'):
+                totals = row.totals or totals
+        return totals
 
     def bring_forward(self, session_id: str) -> None:
-        """Repeat the deferred call's line, if a picture read beside it has pushed it out of the engine's reach."""
+        """Repeat the deferred call's line, if later lines have buried it.
+
+        The engine looks for it in the last 1 MiB only, and a picture read beside it can fill that.
+        """
         with self._path(session_id).open("a+b") as file:
             file.seek(0)
-            line, end = b"", 0
-            for each in file:
-                if any("attachment" in row for row in rows([each], b'"hook_deferred_tool"')):
-                    line, end = each, file.tell()
-            if file.tell() - end > RECENT_BYTES:
-                file.write(line)
-
-    def history(self, session_id: str) -> list[Progress | UserMessage]:
-        once_each: dict[str, list[Progress | UserMessage]] = {}
-        with suppress(FileNotFoundError), self._path(session_id).open("rb") as file:
-            once_each = {row["uuid"]: list(events_of(row)) for row in rows(file, b'"parentUuid"') if "uuid" in row}
-        events = [event for events in once_each.values() for event in events]
-        unnarrated = {event.get("tool_id") for event in events if event.get("tool_name") == ANSWER_TOOL}
-        return [event for event in events if event.get("tool_id") not in unnarrated]
+            deferring_line = b""
+            line_end = 0
+            for line in file:
+                if any(row.deferred_call for row in rows_in([line], b'"hook_deferred_tool"')):
+                    deferring_line = line
+                    line_end = file.tell()
+            if file.tell() - line_end > RECENT_BYTES:
+                file.write(deferring_line)
 
     def newest(self, count: int, unsaved: list[Summary]) -> list[Summary]:
-        """`unsaved` stand in for conversations that have only just begun: the engine writes a moment later."""
-        files, cached, stand_ins = self._files(), self._summaries, {each.session_id: each for each in unsaved}
-        self._summaries = known = {key: cached[key] for key in files if key in cached}
+        """`unsaved` stand in for conversations so new that the engine has not yet written them."""
+        files = sorted(self._files(), reverse=True)
+        cached = self._summaries
+        summaries = {file: cached[file] for file in files if file in cached}
+        self._summaries = summaries
+        stand_ins = {each.session_id: each for each in unsaved}
         found: list[Summary] = []  # oldest first
-        for key in sorted(files, key=lambda key: -key[2]):
-            if len(found) >= count and found[-count].updated > key[2] + 1:
-                break  # a file's time is only an upper bound on its last message's, give or take a coarse clock
-            if key not in known:
-                known[key] = self._summary(key[0])
-            if summary := known[key]:
+        for file in files:
+            # No message is newer than its file, so from here on none can make the list.
+            if len(found) >= count and found[-count].updated > file.modified + CLOCK_SLACK_SECONDS:
+                break
+            if file not in summaries:
+                summaries[file] = self._summary(Path(file.path))
+            if summary := summaries[file]:
                 bisect.insort(found, summary)
                 stand_ins.pop(summary.session_id, None)
         return sorted([*found, *stand_ins.values()], reverse=True)[:count]
 
-    def whole(self, session_id: str, after: int, last_message_id: str | None) -> int | None:
-        """The file's size, if it has that message, and each row past `after` bytes has the row that it follows."""
-        with suppress(FileNotFoundError, NotADirectoryError), self._path(session_id).open("rb") as file:
-            file.seek(after)
-            new, size = list(rows(file, b'"parentUuid"')), file.tell()
-            needed = {last_message_id, *(row.get("parentUuid") for row in new)}
-            older = needed - {None, *(row.get("uuid") for row in new)}
-            for start in (max(0, after - RECENT_BYTES), 0):  # they are nearly always close by
+    def size_if_turn_stored(
+        self, session_id: str, size_before: int, last_message_id: str | None
+    ) -> int | None:
+        """The file's size, unless a row of the turn is missing. Each names the row before it."""
+        with unless_unreadable(), self._path(session_id).open("rb") as file:
+            file.seek(size_before)
+            new_rows = list(rows_in(file, CHAINED))
+            size = file.tell()
+            needed = {last_message_id} | {row.parent_id for row in new_rows}
+            needed_earlier = needed - {None} - {row.id for row in new_rows}
+            for start in (max(0, size_before - RECENT_BYTES), 0):  # they are nearly always close
                 file.seek(start)
-                before = file.read(after - start)
-                if new and all(f'"uuid":"{each}"'.encode() in before for each in older):
+                earlier = file.read(size_before - start)
+                if new_rows and all(
+                    f'"uuid":"{id_}"'.encode() in earlier for id_ in needed_earlier
+                ):
                     return size
         return None
 
     def api_error(self, session_id: str, after: int) -> str:
-        """The API's own words about the latest failed call, if it is stored past that many bytes."""
+        """The API's own words about the latest failed call that is stored past that many bytes."""
         with suppress(OSError), self._path(session_id).open("rb") as file:
-            file.seek(max(after, file.seek(0, os.SEEK_END) - RECENT_BYTES))
-            for row in rows(reversed(file.readlines()), b'"api_error"'):
-                if row.get("subtype") == "api_error":
-                    return str(row["error"].get("message"))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(after, size - RECENT_BYTES))
+            for row in rows_in(reversed(file.readlines()), b'"api_error"'):
+                if row.api_error is not None:
+                    return row.api_error
         return ""
 
     def problem(self) -> str | None:
-        """Why no conversation could be stored now. An empty file would fit on a full disk."""
+        """Why no conversation could be stored now."""
         folder = self._folders()[0]
+        nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
         try:
-            with tempfile.TemporaryFile(dir=next(filter(os.path.lexists, [folder, *folder.parents]))) as probe:
-                probe.write(bytes(PROBE_BYTES))
+            with tempfile.TemporaryFile(dir=nearest) as probe:
+                probe.write(bytes(PROBE_BYTES))  # an empty file would fit on a full disk
         except OSError as error:
             return None if error.errno in OUT_OF_DESCRIPTORS else error.strerror
         return None
 
     def size(self, session_id: str) -> int | None:
+        """None if there is no transcript, and -1 if it cannot be opened just now."""
         try:
-            with self._path(session_id).open("rb") as file:  # opening refreshes a network share's cache
+            # Unlike a stat, opening it refreshes a network share's cache.
+            with self._path(session_id).open("rb") as file:
                 return file.seek(0, os.SEEK_END)
         except FileNotFoundError:
             return None
         except OSError:
             return -1
 
+    def side_folder(self, session_id: str) -> Path:
+        """The engine's folder for a conversation's long outputs, which is deleted with it."""
+        return self._path(session_id).with_suffix("")
+
     def delete(self, session_id: str) -> None:
-        (path := self._path(session_id)).unlink(missing_ok=True)
-        shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+        side_folder = self.side_folder(session_id)
+        self._path(session_id).unlink(missing_ok=True)
+        shutil.rmtree(side_folder, ignore_errors=True)
 
     def delete_if_empty(self, session_id: str) -> None:
-        """An engine writes to a conversation as it leaves, even to one that was blank or has been deleted."""
+        """An engine writes to its conversation as it leaves, even a blank or a deleted one."""
         with suppress(OSError), self._path(session_id).open("rb") as file:
-            if not any(b'"promptSource":"sdk"' in line for line in file):
+            if first_question_row(rows_in(file, ASKED)) is None:
                 self.delete(session_id)
 
-    def _answer_to(self, session_id: str, call: Approval) -> str | None:
-        with suppress(FileNotFoundError):
-            return self._receipt(session_id, call).read_text()
+    def _summary(self, path: Path) -> Summary | None:
+        with unless_unreadable(), path.open("rb") as file:
+            question = self._first_question(rows_in(file, ASKED))
+            if question is not None:
+                return Summary.of(path.stem, question, last_message_time(file))
         return None
 
-    def _receipt(self, session_id: str, call: Approval) -> Path:
-        """In the conversation's own folder, which is deleted with it."""
-        return self._path(session_id).with_suffix("") / f"answered-{quote(call['approval_id'], safe='')}"
+    def _first_question(self, rows: Iterable[Row]) -> str | None:
+        """None for a blank engine's file, and for another workspace's conversation.
 
-    def _summary(self, path: str) -> Summary | None:
-        with suppress(FileNotFoundError, IsADirectoryError, PermissionError), open(path, "rb") as file:
-            if (question := self._first_question(file)) is not None:
-                return Summary.of(Path(path).stem, question, last_message_time(file))
+        The engine gives /data/a-b and /data/a/b the same folder.
+        """
+        row = first_question_row(rows)
+        if row and folder_identity(Path(row.workspace)) == folder_identity(self._workspace):
+            return row.question
         return None
 
-    def _first_question(self, file: BinaryIO) -> str | None:
-        """A blank engine's file has none. Two workspaces' paths can also map to one store: /data/a-b and /data/a/b."""
-        for row in rows(file, b'"promptSource"'):
-            if (question := question_in(row)) is not None:
-                return question if folder_identity(Path(row["cwd"])) == folder_identity(self._workspace) else None
-        return None
-
-    def _files(self) -> list[tuple[str, int, float]]:
-        found = []
+    def _files(self) -> Iterator[TranscriptFile]:
         for folder in self._folders():
-            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+            with unless_unreadable(), os.scandir(folder) as entries:
                 for entry in entries:
-                    with suppress(FileNotFoundError):
-                        if entry.name.endswith(".jsonl"):
-                            found.append((entry.path, entry.stat().st_size, entry.stat().st_mtime))
-        return found
+                    if entry.name.endswith(".jsonl"):
+                        with suppress(OSError):
+                            status = entry.stat()
+                            yield TranscriptFile(status.st_mtime, status.st_size, entry.path)
 
     def _path(self, session_id: str) -> Path:
         paths = [folder / f"{session_id}.jsonl" for folder in self._folders()]
         return next(filter(os.path.exists, paths), paths[0])
 
     def _folders(self) -> list[Path]:
-        usual = config_dir() / "projects" / sdk.project_key_for_directory(self._workspace)
-        # The engine and the SDK spell the folder differently when the path has an emoji or a combining accent.
-        plain = os.path.realpath(self._workspace).isascii()
-        return [usual] if plain else list(dict.fromkeys([usual, *usual.parent.glob("*")]))
+        return folders_named_for(self._workspace, config_dir() / "projects")
 
 
-def rows(lines: Iterable[bytes], *marks: bytes) -> Iterator[Row]:
-    """The lines that hold one of the marks. Most of a transcript is not worth parsing."""
-    for line in lines:
-        if any(mark in line for mark in marks):
-            with suppress(ValueError):  # a killed engine can leave half a line, and a seek can land in one
-                yield json.loads(line)
-
-
-def question_in(row: Row) -> str | None:
-    match row:
-        case {"promptSource": "sdk", "message": {"content": str(text) | [{"text": str(text)}, *_]}}:
-            return text
-    return None
-
-
-def still_deferred(call: Approval | None, row: Row) -> Approval | None:
-    """The call that waits once this row is read: its result or a new question ends the wait."""
-    match row:
-        case {"attachment": {"type": "hook_deferred_tool"} as it}:
-            return approval_of(it["toolUseID"], it["toolName"], it["toolInput"])
-        case {"message": {"content": [*blocks]}} if call and call["tool_id"] in (b.get("tool_use_id") for b in blocks):
-            return None
-    return call if question_in(row) is None else None
-
-
-def events_of(row: Row) -> Iterator[Progress | UserMessage]:
-    """What a client may see of a row. The engine's own words have no promptSource, or a made-up model."""
-    if (question := question_in(row)) is not None:
-        yield UserMessage(type="user_message", text=question)
-    elif row.get("attachment", {}).get("type") == "structured_output":
-        yield Delta(type="text_delta", text=json.dumps(row["attachment"]["data"], ensure_ascii=False))
-    elif (message := row.get("message")) and message.get("model") != "<synthetic>":
-        for block in message["content"]:
-            match block:
-                case {"type": "text", "text": text} if row["type"] == "assistant":
-                    yield Delta(type="text_delta", text=text)
-                case {"type": "tool_use"}:
-                    yield tool_use_start(block["id"], block["name"], block["input"])
-                case {"type": "tool_result", "is_error": True, "content": str(text)} if text.startswith(NOT_RESULTS):
-                    pass
-                case {"type": "tool_result"}:
-                    yield tool_result(block["tool_use_id"], block.get("content"), block.get("is_error"))
+def folders_named_for(workspace: Path, parent: Path) -> list[Path]:
+    """The folders in `parent` that the engine may have named after the workspace's path."""
+    names = [sdk.project_key_for_directory(workspace)]
+    real_path = os.path.realpath(workspace)
+    if not real_path.isascii():
+        # The SDK's spelling can then be wrong: the engine gives a dash for each UTF-16 unit.
+        two_for_an_emoji = re.sub("[\U00010000-\U0010ffff]", "--", real_path)
+        name = re.sub("[^a-zA-Z0-9]", "-", two_for_an_emoji)
+        if len(name) <= LONGEST_FOLDER_NAME:
+            names.append(name)
+        else:
+            names += [each.name for each in parent.glob(f"{name[:LONGEST_FOLDER_NAME]}-*")]
+    return [parent / name for name in dict.fromkeys(names)]
 
 
 def last_message_time(file: BinaryIO) -> float:
-    size, reach = file.seek(0, os.SEEK_END), TAIL_BYTES
+    size = file.seek(0, os.SEEK_END)
+    reach = TAIL_BYTES
     while True:
         start = file.seek(max(0, size - reach))
-        for row in rows(reversed(file.readlines()[bool(start) :]), b'"parentUuid"'):
-            if any(events_of(row)):
-                return datetime.fromisoformat(row["timestamp"]).timestamp()
+        for row in rows_in(reversed(file.readlines()), CHAINED):
+            if row.events:
+                return row.time
         if start == 0:
             return 0.0
         reach *= 8
+
+
+@contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """Leave the block if its file is missing or cannot be read."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in OUT_OF_DESCRIPTORS:  # or every file would seem to be gone
+            raise
 
 
 def config_dir() -> Path:
@@ -1200,28 +1608,129 @@ def config_dir() -> Path:
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
 
 
+# --- Rows ---
+
+# Most of a transcript is not worth parsing, so each reader names bytes that its lines must hold.
+CHAINED = b'"parentUuid"'  # every message, and whatever else the model was told
+ASKED = b'"promptSource"'
+# What the engine puts in place of the result of a call that was stopped, or had a no.
+NOT_RESULTS = (
+    "The user doesn't want to proceed",
+    "[Request interrupted",
+    "[Tool call interrupted",
+    "A PreToolUse hook deferred this call, so",
+)
+DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+
+
+@dataclass(slots=True)
+class Row:
+    """What we use of one line of a transcript."""
+
+    id: str | None
+    parent_id: str | None
+    events: list[HistoryEvent]  # what a client may see of it
+    time: float = 0.0  # if it has events
+    question: str | None = None
+    workspace: str = ""  # if it is a question
+    answered_calls: tuple[str, ...] = ()
+    deferred_call: Approval | None = None
+    totals: Totals | None = None
+    api_error: str | None = None
+
+
+def rows_in(lines: Iterable[bytes], mark: bytes) -> Iterator[Row]:
+    """The only place that drops a damaged line, such as the half that a killed engine leaves."""
+    for line in lines:
+        if mark in line:
+            try:
+                row = parse_row(json.loads(line))
+            except DAMAGE:
+                continue
+            yield row
+
+
+def parse_row(raw: dict[str, Any]) -> Row:
+    row = Row(as_id(raw.get("uuid")), as_id(raw.get("parentUuid")), events=[])
+    match raw:
+        # The engine's own notes to the model are user messages too, but have no promptSource.
+        case {"promptSource": "sdk", "message": {"content": str(text) | [{"text": str(text)}, *_]}}:
+            row.question = text
+            row.workspace = os.fspath(raw["cwd"])
+            row.events = [UserMessage(type="user_message", text=text)]
+        case {"attachment": {"type": "structured_output", "data": output}}:
+            row.events = [Delta(type="text_delta", text=json.dumps(output, ensure_ascii=False))]
+        case {"attachment": {"type": "hook_deferred_tool", "toolUseID": str(tool_id)} as call}:
+            row.deferred_call = approval_of(tool_id, call["toolName"], call["toolInput"])
+        case {"message": {"model": "<synthetic>"}}:
+            pass  # the engine's complaint, dressed as the model's reply
+        case {"message": {"content": [*blocks]}}:
+            row.events = list(events_in(blocks, from_model=raw["type"] == "assistant"))
+            row.answered_calls = tuple(
+                each["tool_use_id"] for each in blocks if "tool_use_id" in each
+            )
+        case {"type": "cost-state"}:
+            row.totals = parse_totals(raw)
+        case {"subtype": "api_error"}:
+            row.api_error = str(raw["error"].get("message"))
+    if row.events:
+        row.time = datetime.fromisoformat(raw["timestamp"]).timestamp()
+    return row
+
+
+def as_id(value: object) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def parse_totals(raw: dict[str, Any]) -> Totals:
+    by_model = {
+        model: {name: int(usage.get(name, 0)) for name in USAGE_COUNTS.values()}
+        for model, usage in raw["modelUsage"].items()
+    }
+    return Totals(float(raw["totalCostUSD"]), by_model)
+
+
+def events_in(blocks: list[Any], *, from_model: bool) -> Iterator[HistoryEvent]:
+    for block in blocks:
+        match block:
+            case {"type": "text", "text": str(text)} if from_model:
+                yield Delta(type="text_delta", text=text)
+            case {"type": "tool_use", "id": str(tool_id), "name": str(name)}:
+                yield tool_use_start(tool_id, name, block["input"])
+            case {"is_error": True, "content": str(text)} if text.startswith(NOT_RESULTS):
+                pass
+            case {"type": "tool_result", "tool_use_id": str(tool_id)}:
+                yield tool_result(tool_id, block.get("content"), block.get("is_error"))
+
+
+def first_question_row(rows: Iterable[Row]) -> Row | None:
+    return next((row for row in rows if row.question is not None), None)
+
+
 # --- An engine's process ---
 
 START_SECONDS = 30
 EXIT_SECONDS = 3  # an engine that has not left by now is killed
-RESULT_SECONDS = 1  # after an interrupt is answered; a prompt that never arrived has no result
-INTERRUPTS = 20  # in that time
+RESULT_SECONDS = 1  # to wait for a result after an interrupt; a prompt that never arrived has none
+INTERRUPTS = 20  # sent in that time
 
 
 class Process:
     """Starts and ends an engine's process, in bounded time whatever state that is in."""
 
-    def __init__(self, options: sdk.ClaudeAgentOptions, scratch: "Scratch") -> None:
-        options.stderr = self._complain
-        self.client, self.scratch = sdk.ClaudeSDKClient(options), scratch
+    def __init__(self, options: sdk.ClaudeAgentOptions, scratch: Scratch) -> None:
+        self.client = sdk.ClaudeSDKClient(replace(options, stderr=self._on_stderr))
+        self.scratch = scratch
         self.info: dict[str, Any] = {}
         self._connecting: asyncio.Task[None] | None = None
         self._schema_fault: str | None = None
 
     async def start(self) -> None:
         self.scratch.create()
-        self._connecting = asyncio.create_task(self.client.connect())  # cancelled, it waits 10 s for a frozen engine
-        if not (await asyncio.wait([self._connecting], timeout=START_SECONDS))[0]:
+        # A task that is never cancelled, because the SDK would then wait 10 s for a frozen engine.
+        self._connecting = asyncio.create_task(self.client.connect())
+        await asyncio.wait([self._connecting], timeout=START_SECONDS)
+        if not self._connecting.done():
             raise EngineError(f"It did not start in {START_SECONDS} s.")
         if self._schema_fault and self._connecting.exception():
             raise Failure("bad_schema", f"output_schema{clip(self._schema_fault)}")
@@ -1231,129 +1740,144 @@ class Process:
             raise EngineError("It started without its sandbox.")
         self.scratch.note_sockets()
 
-    async def close(self, last_words: Callable[[sdk.Message], None] | None, *, kill: bool) -> None:
-        """With `last_words` it is interrupted first: merely disconnecting would let it work on for five seconds."""
+    async def close(self, on_message: Callable[[sdk.Message], None] | None, *, kill: bool) -> None:
+        """`on_message` is given if it may be in a turn, and gets what it says as it is stopped."""
         deadline = asyncio.get_running_loop().call_later(EXIT_SECONDS, self.kill)
         with suppress(Exception):
             if self._connecting:
                 await self._connecting
             if kill:
                 self.kill()
-            if last_words:
-                await self._interrupt(last_words)
+            if on_message:  # merely disconnecting would let it work on for five seconds
+                await self._interrupt(on_message)
         with suppress(Exception):
             await self.client.disconnect()
         deadline.cancel()
         await asyncio.to_thread(self.scratch.remove)
 
-    async def _interrupt(self, last_words: Callable[[sdk.Message], None]) -> None:
+    async def _interrupt(self, on_message: Callable[[sdk.Message], None]) -> None:
         async def insist() -> None:
             for _ in range(INTERRUPTS):  # one that overtakes the prompt stops nothing
                 await self.client.interrupt()
                 await asyncio.sleep(RESULT_SECONDS / INTERRUPTS)
 
         async def drain() -> None:
-            # The answer queues behind unread messages, and the SDK leaves a pipe open if any remain.
+            # The answer queues behind unread messages, and the SDK leaks a pipe if any remain.
             async for message in self.client.receive_response():
-                last_words(message)
+                on_message(message)
 
         steps = [asyncio.create_task(insist()), asyncio.create_task(drain())]
-        await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)  # it answers, or it is killed
+        await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)
         for step in steps:
             step.cancel()
-        await asyncio.gather(*steps, return_exceptions=True)  # it may be dead
+        await asyncio.gather(*steps, return_exceptions=True)  # both fail if it is dead
 
     def fit(self) -> bool:
-        return self._running() is not None and self.scratch.whole()
+        return self._pid() is not None and self.scratch.intact()
 
     def kill(self) -> None:
-        if process := self._running():
+        if pid := self._pid():
             with suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGKILL)
+                os.kill(pid, signal.SIGKILL)
 
-    def _running(self) -> Any:
-        """The SDK has no public way to the process of an engine that does not answer."""
+    def _pid(self) -> int | None:
+        """While it runs. The SDK has no public way to an engine that does not answer."""
         process = getattr(self.client._transport, "_process", None)
-        return process if process and process.returncode is None else None
+        return process.pid if process and process.returncode is None else None
 
-    def _complain(self, line: str) -> None:
+    def _on_stderr(self, line: str) -> None:
         if self.client.options.output_format and "--json-schema" in line:
             self._schema_fault = line.partition("--json-schema")[2]
-        log.warning("engine_stderr", extra={"fields": {"detail": clip(line)}})
+        warn("engine_stderr", clip(line))
+
+
+# --- Temp folders ---
 
 
 class Scratch:
-    """An engine's temp folders.
+    """One engine's temp folders.
 
-    Their root has one path for every engine of a workspace, across restarts. The engine names it in an 8 KB note on
-    the sandbox, and adds that note to a conversation again, for good, whenever it differs.
+    Every engine of a workspace has the same root, across restarts too. The engine names the root
+    in an 8 KB note on the sandbox, and adds the note to a conversation again whenever it differs.
     """
 
     def __init__(self, workspace: Path, first_session_id: str) -> None:
-        self._workspace, self._first_session_id, name = workspace, first_session_id, secrets.token_hex(4)
+        name = secrets.token_hex(4)
+        self._workspace = workspace
+        self._first_session_id = first_session_id
         self._root = temp_root(workspace)
-        self._writable = self._root / f"claude-{os.getuid()}"  # the only part that a sandboxed command can write
-        self._own, self._for_commands = self._root / "own" / name, self._writable / f"tmp-{name}"
-        self._needed = [self._for_commands, self._own / "env"]
-        self._lock: int | None = None
+        # The engine's name for the only part of the root that its sandbox lets a command write.
+        self._writable = self._root / f"claude-{os.getuid()}"
+        self._for_engine = self._root / "own" / name
+        self._for_commands = self._writable / f"tmp-{name}"
+        self._env_file = self._for_engine / "env"  # shell lines that run before each command
+        self._needed = [self._for_commands, self._env_file]
+        self._root_lock: int | None = None
 
     def variables(self) -> dict[str, str]:
         paths = {
-            "TMPDIR": self._own,
+            "TMPDIR": self._for_engine,
             "CLAUDE_CODE_TMPDIR": self._root,
-            "CLAUDE_ENV_FILE": self._own / "env",
-            "XDG_CACHE_HOME": self._writable / "cache",  # or every chart comes with complaints about a read-only cache
+            "CLAUDE_ENV_FILE": self._env_file,
+            # Without these two, every chart comes with complaints about a read-only cache.
+            "XDG_CACHE_HOME": self._writable / "cache",
             "MPLCONFIGDIR": self._for_commands / "matplotlib",
         }
         return {name: str(path) for name, path in paths.items()}
 
     def hidden_in(self, sandbox: sdk.SandboxSettings) -> sdk.SandboxSettings:
+        private = [self._for_engine.parent, self._root / "cc-socks", *self._output_folders()]
         files = sandbox["filesystem"].copy()
-        private = [self._own.parent, self._root / "cc-socks", *self._outputs()]
         files["denyRead"] = [*files["denyRead"], *map(str, private)]
         return {**sandbox, "filesystem": files}
 
     def create(self) -> None:
         self._root.mkdir(0o700, exist_ok=True)
-        self._lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        if os.fstat(self._lock).st_uid != os.getuid():
+        self._root_lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        if os.fstat(self._root_lock).st_uid != os.getuid():
             raise EngineError(f"Another user owns {self._root}. Remove it, or set TMPDIR.")
-        fcntl.flock(self._lock, fcntl.LOCK_SH)  # for `remove_temp_root`; systemd's cleaner honours it too
-        for folder in (self._writable, self._for_commands, self._own.parent, self._own):
+        # This keeps `remove_temp_root` away, and systemd's cleaner too.
+        fcntl.flock(self._root_lock, fcntl.LOCK_SH)
+        for folder in (self._for_commands, self._for_engine):
+            folder.parent.mkdir(0o700, exist_ok=True)
             folder.mkdir(0o700, exist_ok=True)
         # Or every engine's commands would share one TMPDIR, and overwrite each other's drafts.
-        (self._own / "env").write_text(f"export TMPDIR={shlex.quote(str(self._for_commands))}\n")
+        self._env_file.write_text(f"export TMPDIR={shlex.quote(str(self._for_commands))}\n")
 
     def note_sockets(self) -> None:
-        self._needed += self._own.glob("*.sock")
+        self._needed += self._for_engine.glob("*.sock")
 
-    def whole(self) -> bool:
+    def intact(self) -> bool:
         """An engine outlives a temp cleaner, and then fails every command."""
         return all(map(os.path.exists, self._needed))
 
     def tidy_after(self, session_id: str) -> None:
-        """Empty folders only, since another replica may be running a command in the same conversation."""
-        for outputs in self._outputs():
+        """Empty folders only, since another replica may be running a command in them."""
+        for outputs in self._output_folders():
             for name in ("tasks", "started", ""):
                 with suppress(OSError):
                     (outputs / session_id / name).rmdir()
 
     def remove(self) -> None:
-        for process in Path("/proc").glob("[0-9]*"):  # the sandbox's relay outlives a killed engine
-            with suppress(OSError):
-                if b"\0UNIX-LISTEN:%s/" % bytes(self._own) in (process / "cmdline").read_bytes():
-                    os.kill(int(process.name), signal.SIGKILL)
+        self._kill_relay()
         self.tidy_after(self._first_session_id)
-        for folder in (self._own, self._for_commands, *self._writable.glob("fswatch-probe-*")):
+        probes = self._writable.glob("fswatch-probe-*")
+        for folder in (self._for_engine, self._for_commands, *probes):
             shutil.rmtree(folder, ignore_errors=True)
-        if self._lock is not None:
-            os.close(self._lock)
+        if self._root_lock is not None:
+            os.close(self._root_lock)
 
-    def _outputs(self) -> list[Path]:
-        """Where engines keep the output of running commands, in the SDK's spelling and in their own."""
-        real = os.path.realpath(self._workspace)
-        by_utf16_units = re.sub("[^a-zA-Z0-9]", lambda odd: "--" if odd[0] > "\uffff" else "-", real)
-        return [self._writable / name for name in sorted({sdk.project_key_for_directory(real), by_utf16_units})]
+    def _kill_relay(self) -> None:
+        """The sandbox's socat process outlives a killed engine."""
+        argument = b"\0UNIX-LISTEN:%s/" % bytes(self._for_engine)
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if argument in (process / "cmdline").read_bytes():
+                    os.kill(int(process.name), signal.SIGKILL)
+
+    def _output_folders(self) -> list[Path]:
+        """Where engines keep the output of running commands."""
+        return folders_named_for(self._workspace, self._writable)
 
 
 def temp_root(workspace: Path) -> Path:
@@ -1363,16 +1887,18 @@ def temp_root(workspace: Path) -> Path:
 
 def remove_temp_root(workspace: Path) -> None:
     """Unless another server's engines are using it."""
+    root = temp_root(workspace)
     with suppress(OSError), ExitStack() as stack:
-        stack.callback(os.close, lock := os.open(temp_root(workspace), os.O_RDONLY | os.O_DIRECTORY))
+        lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(temp_root(workspace), ignore_errors=True)
+        shutil.rmtree(root, ignore_errors=True)
 
 
-# --- Options and the sandbox ---
+# --- Options ---
 
-# The permission rule that each tool needs. Reading the workspace needs none, and has to stay without: a bare
-# "Read" or "Write" would open the whole disk.
+# The permission rule that each tool needs. Reading the workspace needs none, and must be given
+# none: a bare "Read" or "Write" would open the whole disk.
 TOOL_RULES = {
     "Read": None,
     "Glob": None,
@@ -1384,39 +1910,42 @@ TOOL_RULES = {
     "WebFetch": "WebFetch",
     "WebSearch": "WebSearch",
 }
-# Sandboxed commands see these variables of ours and no others, since a secret can have any name.
-PLAIN_VARIABLES = (
-    "PATH HOME USER LOGNAME SHELL PWD TERM TMPDIR TZ LANG LC_* LD_LIBRARY_PATH PYTHON* MPL* MATPLOTLIBRC *_NUM_THREADS"
-)
-CREDENTIAL_FILE_VARIABLES = ("GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE", "CLAUDE_CODE_CLIENT_KEY")
-# In the home folder. The engine itself hides .ssh, .aws, .azure, .gnupg and .config/gcloud.
-CREDENTIAL_FILES = ".claude .claude.json .netrc .git-credentials .pgpass .npmrc .pypirc .docker .kube .config/gh"
-
+# The operator's own values win over these.
 ENGINE_DEFAULTS = {
-    "CLAUDE_CODE_MAX_RETRIES": "6",  # about 35 s of waiting; its own ten take three minutes
-    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # no telemetry, and no remote flags that change its behaviour
-    "BASH_MAX_OUTPUT_LENGTH": "150000",  # its most; a failing command's last lines are lost past this
-    "PYTHONUNBUFFERED": "1",  # or a script that times out loses its prints
-    "BUN_GC_TIMER_DISABLE": "1",  # collecting on a timer as well costs an eighth of a turn's CPU, and slows follow-ups
-    "MIMALLOC_PURGE_DELAY": "-1",  # an idle engine that gives its memory back takes a tenth longer to answer
+    # About 35 s of waiting. The engine's own ten retries take three minutes.
+    "CLAUDE_CODE_MAX_RETRIES": "6",
+    # No telemetry, and no remote flags that change its behaviour.
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    # The most that it allows. A failing command's last lines are lost past this.
+    "BASH_MAX_OUTPUT_LENGTH": "150000",
+    # Or a script that times out loses what it printed.
+    "PYTHONUNBUFFERED": "1",
+    # Collecting garbage on a timer as well costs an eighth of a turn's CPU, and slows follow-ups.
+    "BUN_GC_TIMER_DISABLE": "1",
+    # An idle engine that gives its memory back takes a tenth longer to answer.
+    "MIMALLOC_PURGE_DELAY": "-1",
 }
 ENGINE_VARIABLES = {
-    "ANALYST_TOKEN": "",  # the engine inherits our environment, and Bash inherits the engine's
-    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",  # or after a cd, Write is confined to that folder
-    "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",  # or one conversation's notes reach the next
-    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # or a turn can end twice
-    "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",  # or a refused answer is streamed twice
-    "CLAUDE_CODE_DISABLE_REFUSAL_FALLBACK": "1",  # or another model's answer is joined to it
-    "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",  # or it runs git, unconfined, on a repository that Bash can plant
+    # The engine inherits our environment, and Bash inherits the engine's.
+    "ANALYST_TOKEN": "",
+    # Or after a cd, Write is confined to that folder.
+    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
+    # Or one conversation's notes reach the next.
+    "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
+    # Or a turn can end twice.
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
+    # Or a refused answer is streamed twice.
+    "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",
+    # Or another model's answer is joined to a refused one.
+    "CLAUDE_CODE_DISABLE_REFUSAL_FALLBACK": "1",
+    # Or it runs git, unconfined, on a repository that a command can plant.
+    "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",
     # The agent has no use for these three, and each clear would load them again.
     "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": "1",
     "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",
     "CLAUDE_AGENT_SDK_DISABLE_BUILTIN_AGENTS": "1",
 }
-ENGINE_SETTINGS = {
-    "crossSessionInbound": "refuse",  # or another Claude session on this machine could start a turn
-    "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in ("agents-md", "plugin-authoring", "verbs")},
-}
+UNUSED_PLUGINS = ("agents-md", "plugin-authoring", "verbs")
 # For a cloud provider, the engine maps an older model by its dated name only.
 DATED_NAMES = {
     "claude-haiku-4-5": "claude-haiku-4-5-20251001",
@@ -1439,49 +1968,86 @@ class EngineConfig:
 
 
 def engine_options(
-    config: EngineConfig, terms: Terms, scratch: Scratch, on_call: sdk.HookCallback
+    config: EngineConfig, start: StartOptions, scratch: Scratch, guard: CallGuard
 ) -> sdk.ClaudeAgentOptions:
-    env = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()} | ENGINE_VARIABLES
-    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])  # our Python has pandas
-    env |= scratch.variables()
-    # Our MPLCONFIGDIR, which matplotlib can write, would hide the operator's chart style.
-    style = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR") or Path.home() / ".config/matplotlib"
-    env["MATPLOTLIBRC"] = os.path.abspath(style)
-    if "CLAUDE_CONFIG_DIR" in os.environ:
-        env["CLAUDE_CONFIG_DIR"] = str(config_dir())  # a relative one would land in the workspace
-    config_pattern = re.sub(r"[][()?\\]", "*", str(config_dir()))  # these have meanings in a rule
+    rules = {TOOL_RULES[tool] for tool in config.tools}
+    before_each_call = sdk.HookMatcher(hooks=[guard.on_call], timeout=3600, on_failure="block")
     return sdk.ClaudeAgentOptions(
         cwd=config.workspace,
-        # Naming it again pushes the engine's first session id off the end of its note on the sandbox. See Scratch.
+        # The note on the sandbox (see `Scratch`) has a list of paths that is cut short. One more
+        # path pushes the engine's first session id off its end, so the note is the same for all.
         add_dirs=[config.workspace],
         model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
         # A snapshot would double each transcript, and hold old conversations to an old prompt.
         system_prompt={"type": "custom", "prompt": config.system_prompt, "snapshot": False},
         tools=list(config.tools),
-        allowed_tools=sorted({rule for tool in config.tools if (rule := TOOL_RULES[tool])}),
-        permission_mode="dontAsk",  # bypassPermissions refuses to run as root, and would confine nothing
-        setting_sources=[],  # or hooks and CLAUDE.md that one request writes take effect in the next
+        allowed_tools=sorted(filter(None, rules)),
+        # bypassPermissions refuses to run as root, and would confine nothing.
+        permission_mode="dontAsk",
+        # Or hooks and a CLAUDE.md that one request writes would take effect in the next.
+        setting_sources=[],
         strict_mcp_config=True,
         extra_args={
-            "safe-mode": None,  # nor does it look for skills, plugins or styles
-            "thinking-display": "summarized",  # or thinking comes back empty, and is billed all the same
+            "safe-mode": None,  # no search for skills, plugins or styles either
+            "thinking-display": "summarized",  # or thinking is billed, but comes back empty
         },
-        # The engine lets its file tools read every stored conversation of the workspace.
-        settings=json.dumps(ENGINE_SETTINGS | {"permissions": {"deny": [f"Read(/{config_pattern}/**)"]}}),
+        settings=json.dumps(engine_settings()),
         sandbox=config.sandbox and scratch.hidden_in(config.sandbox),
-        hooks={"PreToolUse": [sdk.HookMatcher(hooks=[on_call], timeout=3600, on_failure="block")]},
+        hooks={"PreToolUse": [before_each_call]},
         max_turns=config.max_steps,
-        max_budget_usd=terms.budget_usd or config.max_budget_usd,
-        output_format=terms.schema and {"type": "json_schema", "schema": terms.schema},
+        max_budget_usd=start.budget_usd or config.max_budget_usd,
+        output_format=start.schema and {"type": "json_schema", "schema": start.schema},
         include_partial_messages=True,
         max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
-        env=env,
+        env=engine_variables() | scratch.variables() | guard.variables(),
     )
+
+
+def engine_variables() -> dict[str, str]:
+    variables = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()}
+    variables |= ENGINE_VARIABLES
+    our_python = os.path.dirname(sys.executable)  # first, because it is the one that has pandas
+    variables["PATH"] = os.pathsep.join([our_python, *os.get_exec_path()])
+    # `Scratch` moves MPLCONFIGDIR, where matplotlib would have found the operator's chart style.
+    style = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR")
+    variables["MATPLOTLIBRC"] = os.path.abspath(style or Path.home() / ".config/matplotlib")
+    if "CLAUDE_CONFIG_DIR" in os.environ:
+        # The engine would look for a relative path in the workspace.
+        variables["CLAUDE_CONFIG_DIR"] = str(config_dir())
+    return variables
+
+
+def engine_settings() -> dict[str, object]:
+    config_pattern = re.sub(r"[][()?\\]", "*", str(config_dir()))  # these have meanings in a rule
+    return {
+        # Or another Claude session on this machine could start a turn.
+        "crossSessionInbound": "refuse",
+        "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in UNUSED_PLUGINS},
+        # Or the file tools could read every stored conversation of the workspace.
+        "permissions": {"deny": [f"Read(/{config_pattern}/**)"]},
+    }
 
 
 def on_cloud() -> bool:
     flags = (os.environ.get(f"CLAUDE_CODE_USE_{name}", "") for name in ("BEDROCK", "VERTEX"))
     return any(flag.strip().lower() in ("1", "true", "yes", "on") for flag in flags)
+
+
+# --- The sandbox ---
+
+# A confined command sees these variables of ours and no others, since a secret can have any name.
+PLAIN_VARIABLES = (
+    "PATH", "HOME", "USER", "LOGNAME", "SHELL", "PWD", "TERM", "TMPDIR", "TZ", "LANG", "LC_*",
+    "LD_LIBRARY_PATH", "PYTHON*", "MPL*", "MATPLOTLIBRC", "*_NUM_THREADS",
+)  # fmt: skip
+CREDENTIAL_FILE_VARIABLES = (
+    "GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE", "CLAUDE_CODE_CLIENT_KEY",
+)  # fmt: skip
+# In the home folder. The engine itself hides .ssh, .aws, .azure, .gnupg and .config/gcloud.
+CREDENTIAL_FILES = (
+    ".claude", ".claude.json", ".netrc", ".git-credentials", ".pgpass", ".npmrc", ".pypirc",
+    ".docker", ".kube", ".config/gh",
+)  # fmt: skip
 
 
 class NoSandbox(Exception):
@@ -1490,9 +2056,11 @@ class NoSandbox(Exception):
 
 def sandbox_settings() -> sdk.SandboxSettings:
     """No network, no credentials, no stored conversations, and no writes outside the workspace."""
-    hidden = sorted(name for name in os.environ if not any(fnmatch(name, plain) for plain in PLAIN_VARIABLES.split()))
-    keys = [os.environ[name] for name in hidden if any(fnmatch(name, each) for each in CREDENTIAL_FILE_VARIABLES)]
-    private = [str(config_dir()), "/run/secrets", *keys, *(f"~/{name}" for name in CREDENTIAL_FILES.split())]
+    hidden_variables = [
+        name
+        for name in sorted(os.environ)
+        if name.isidentifier() and not matches(name, PLAIN_VARIABLES)
+    ]
     return {
         "enabled": True,
         "failIfUnavailable": True,
@@ -1500,20 +2068,41 @@ def sandbox_settings() -> sdk.SandboxSettings:
         "enableWeakerNestedSandbox": sys.platform != "darwin" and not bubblewrap_mounts_proc(),
         "network": {"allowedDomains": [], "strictAllowlist": True},
         "filesystem": {
-            "denyRead": [os.path.abspath(os.path.expanduser(path)) for path in private if path],
+            "denyRead": private_paths(),
             "denyWrite": ["/tmp/claude", "~/.npm/_logs"],  # open by default
         },
-        "credentials": {"envVars": [{"name": name, "mode": "deny"} for name in hidden if name.isidentifier()]},
+        "credentials": {"envVars": [{"name": name, "mode": "deny"} for name in hidden_variables]},
     }
 
 
+def private_paths() -> list[str]:
+    paths = [str(config_dir()), "/run/secrets"]
+    for name, value in sorted(os.environ.items()):
+        if value and matches(name, CREDENTIAL_FILE_VARIABLES):
+            paths.append(value)
+    paths += [f"~/{name}" for name in CREDENTIAL_FILES]
+    return [os.path.abspath(os.path.expanduser(path)) for path in paths]
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
 def bubblewrap_mounts_proc() -> bool:
-    """Try it: where bubblewrap is installed and cannot run, the engine starts and then every command fails."""
+    """Try it: with a bubblewrap that cannot run, the engine starts and then fails every command."""
     if not (shutil.which("bwrap") and shutil.which("socat")):
         raise NoSandbox("bubblewrap and socat are not both installed")
-    trial = ["bwrap", "--unshare-user", "--unshare-net", "--unshare-pid", "--ro-bind", "/", "/", "--dev", "/dev"]
-    for proc in (["--proc", "/proc"], []):  # most containers allow only the second
-        tried = subprocess.run([*trial, *proc, "true"], capture_output=True, text=True, check=False)
-        if tried.returncode == 0:
-            return bool(proc)
-    raise NoSandbox(f"bubblewrap cannot run here: {' '.join(tried.stderr.split())}")
+    trial = ["bwrap", "--unshare-user", "--unshare-net", "--unshare-pid"]
+    trial += ["--ro-bind", "/", "/", "--dev", "/dev"]
+    if complaint_of([*trial, "--proc", "/proc", "true"]) is None:
+        return True
+    complaint = complaint_of([*trial, "true"])  # most containers allow only this
+    if complaint is None:
+        return False
+    raise NoSandbox(f"bubblewrap cannot run here: {complaint}")
+
+
+def complaint_of(command: list[str]) -> str | None:
+    """What it said as it failed, on one line, or None if it succeeded."""
+    tried = subprocess.run(command, capture_output=True, text=True, check=False)
+    return " ".join(tried.stderr.split()) if tried.returncode else None

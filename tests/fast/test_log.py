@@ -5,7 +5,7 @@ import logging
 
 import claude_agent_sdk as sdk
 
-from service import RATION_LINES, RATION_SECONDS, JsonLines, Ration
+from service import LOG_LIMIT_LINES, LOG_LIMIT_SECONDS, JsonLines, LogLimit
 
 
 def record(error=None, **fields):
@@ -19,7 +19,7 @@ def test_a_bugs_traceback_is_kept_without_secrets_and_a_dead_engines_is_not(monk
 
 
 def test_a_repeating_fault_is_rationed_and_turns_are_not():
-    ration = Ration()
-    for created in (0, RATION_SECONDS):
-        assert sum(ration.filter(record(name="asyncio", created=created)) for _ in range(500)) == RATION_LINES
+    ration = LogLimit()
+    for created in (0, LOG_LIMIT_SECONDS):
+        assert sum(ration.filter(record(name="asyncio", created=created)) for _ in range(500)) == LOG_LIMIT_LINES
         assert all(ration.filter(record(msg="turn", fields={}, created=created)) for _ in range(500))

@@ -16,6 +16,11 @@ def store(tmp_path, monkeypatch):
     return Store(tmp_path / "workspace")
 
 
+def history(store, session_id):
+    stored = store.read(session_id)
+    return stored.history() if stored else []
+
+
 def test_the_order_is_that_of_the_last_messages_whatever_touched_the_files(store, tmp_path):
     chance, ids = random.Random(1), []
     for minute in range(40):
@@ -35,8 +40,8 @@ def test_a_stored_conversation_replaces_its_stand_in(store, tmp_path):
 
 def test_a_transcript_cut_anywhere_gives_the_start_of_its_history(store, tmp_path):
     path = plant(tmp_path)
-    whole, events = path.read_bytes(), store.history(path.stem)
+    whole, events = path.read_bytes(), history(store, path.stem)
     for length in random.Random(1).sample(range(len(whole)), 60):
         path.write_bytes(whole[:length])
-        cut = store.history(path.stem)
+        cut = history(store, path.stem)
         assert cut == events[: len(cut)] and bool(cut) == bool(store.read(path.stem)) == bool(store.newest(1, []))

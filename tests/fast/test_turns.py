@@ -71,10 +71,10 @@ async def test_the_first_reason_to_stop_stands_and_the_slot_is_freed(turns, pool
     (turn,) = turns.running
     if begun:
         pool.play(INIT)
-        await turn.log.until(lambda: turn.log.start)
+        await turn.events.until(lambda: turn.events.start)
     turn.stop("timeout")
     turn.stop("client_left")
-    assert (await story(turn.log)).outcome == "timeout"
+    assert (await story(turn.events)).outcome == "timeout"
     assert not turns.running and not turns.slots.locked()
 
 
@@ -82,9 +82,9 @@ async def test_a_finished_turn_cannot_be_stopped(turns, pool):
     await turns.begin(question())
     (turn,) = turns.running
     pool.play(INIT, result())
-    await turn.log.until(lambda: turn.finishing)
+    await turn.events.until(lambda: turn.finishing)
     turn.stop("timeout")
-    assert (await story(turn.log)).outcome == "complete"
+    assert (await story(turn.events)).outcome == "complete"
 
 
 @pytest.mark.parametrize(("error", "code"), [(Failure("max_steps"), "max_steps"), (KeyError("bug"), "engine_failed")])
