@@ -16,6 +16,9 @@ Connections             clients that stall
 Settings                the ANALYST_* variables
 The log                 one JSON object a line
 The application         the routes, the start and the shutdown
+
+Blocking work goes to two sets of threads, so that no number of requests can hold up a turn: routes
+use `run_in_threadpool`, and turns use `asyncio.to_thread`.
 """
 
 from __future__ import annotations
@@ -38,7 +41,9 @@ import resource
 import shutil
 import signal
 import stat
+import struct
 import sys
+import termios
 import threading
 import time
 import unicodedata
@@ -61,6 +66,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import uvicorn
 from sse_starlette.sse import AppStatus, EventSourceResponse
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.datastructures import Headers
 from starlette.endpoints import HTTPEndpoint
@@ -176,9 +182,11 @@ class Turns:
         """The events of a new turn or, for a retry, of the one that its key began."""
         self._check_budget(question)
         stored = None
+        trouble = None
         if question.session_id and question.key not in self.kept.by_key:
             await self.let_finish(question.session_id)
             stored = await self.pool.look_up(question.session_id)
+            trouble = None if stored else await self.trouble()
         # Nothing waits from here on, so two requests cannot both pass.
         if question.key and (earlier := self.kept.by_key.get(question.key)):
             if earlier.fingerprint != question.fingerprint():
@@ -186,7 +194,7 @@ class Turns:
             return earlier
         if question.session_id and self.turn_in(question.session_id):
             raise Refusal("session_busy", SESSION_BUSY)
-        if question.session_id and not stored and not self.trouble():
+        if question.session_id and not stored and not trouble:
             raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
         answer = None
         if question.session_id and stored:
@@ -237,17 +245,17 @@ class Turns:
             if turn.finishing:
                 await asyncio.wait([task])
 
-    def trouble(self) -> Failure | None:
+    async def trouble(self) -> Failure | None:
         """What would make any turn fail just now."""
         if missing := self.workspace.problem():
             return Failure("workspace_missing", missing)
-        if cause := self.pool.store.problem():
+        if cause := await asyncio.to_thread(self.pool.store.problem):
             return Failure("disk_full", f"{translator.ADVICE['disk_full']} ({cause})")
         return None
 
-    def explain(self, failure: Failure) -> Failure:
+    async def explain(self, failure: Failure) -> Failure:
         """An engine also fails when its folder goes, or a signal reaches our process group."""
-        cause = Failure("shutting_down") if self._closing else self.trouble()
+        cause = Failure("shutting_down") if self._closing else await self.trouble()
         return Failure(cause.code, cause.message, failure.detail) if cause else failure
 
     async def shut_down(self, grace: float) -> None:
@@ -297,7 +305,7 @@ class Turn:
         scan_failure = await failure_of(last_scan)
         failure = failure or scan_failure
         if failure and failure.code == "engine_failed":
-            failure = self._turns.explain(failure)
+            failure = await self._turns.explain(failure)
         self._end(failure)
 
     async def _work(self, queue_seconds: float) -> None:
@@ -307,7 +315,7 @@ class Turn:
             await turns.slots.acquire()
         try:
             self._meter.left_queue()
-            trouble = turns.trouble()
+            trouble = await turns.trouble()
             if self._job.answer and not trouble:
                 turns.approvals.spend(self._job.answer)
             self.events.admit()  # even in trouble, which a stream is told of as an event
@@ -603,7 +611,7 @@ async def refuse(request: Request, error: Exception) -> Response:
         case ClientDisconnect():
             return Refusal("invalid", "The body was cut short.").response()
         case HTTPException(status_code=405, headers={"Allow": allowed}):
-            about_files = request.scope["path"].startswith("/files")
+            about_files = route_path(request.scope).startswith("/files")
             cure = TO_UPLOAD if about_files else "GET / shows how to use it."
             response = Refusal("bad_method", f"This route takes {allowed}. {cure}").response()
             response.headers["Allow"] = allowed
@@ -780,6 +788,12 @@ FIELDS = {
 }
 
 
+def route_path(scope: Scope) -> str:
+    """Without the prefix that --root-path adds."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
 def query_count(request: Request, name: str, default: int, most: int) -> int:
     text = request.query_params.get(name, str(default)).strip()
     if not (re.fullmatch("[0-9]{1,12}", text) and int(text) <= most):
@@ -795,9 +809,8 @@ async def body_chunks(request: Request, limit: int, cure: str) -> AsyncIterator[
     received = 0
     while True:
         try:
-            with waiting_for_client(request.scope, 2 * SILENCE_SECONDS):  # so the 408 comes first
-                async with asyncio.timeout(SILENCE_SECONDS):
-                    chunk = await anext(chunks, None)
+            async with asyncio.timeout(SILENCE_SECONDS):
+                chunk = await anext(chunks, None)
         except TimeoutError:
             fault = f"The body was silent for {SILENCE_SECONDS} s."
             raise Refusal("timeout", f"{fault} Check its length.") from None
@@ -826,7 +839,7 @@ async def list_sessions(request: Request) -> Response:
         if session_id and turn.question.message and not turn.question.session_id
     ]
     store = turns.pool.store
-    newest = await asyncio.to_thread(store.newest, offset + limit, unsaved) if limit else []
+    newest = await run_in_threadpool(store.newest, offset + limit, unsaved) if limit else []
     sessions = [
         {
             "session_id": each.session_id,
@@ -844,9 +857,9 @@ class Session(HTTPEndpoint):
         turns = turns_of(request)
         session_id = session_of(request)
         turn = turns.turn_in(session_id)
-        stored = await asyncio.to_thread(turns.pool.store.read, session_id)
+        stored = await run_in_threadpool(turns.pool.store.read, session_id)
         if stored:
-            events = stored.history()
+            events = await run_in_threadpool(stored.history)
         elif turn and turn.question.message:  # the engine stores it a moment after session_start
             events = [translator.UserMessage(type="user_message", text=turn.question.message)]
         else:
@@ -858,7 +871,7 @@ class Session(HTTPEndpoint):
             "files": sorted(await turns.workspace.scan(under(f"out/{session_id}/"))),
             "events": events,
         }
-        return await asyncio.to_thread(json_response, body)
+        return await run_in_threadpool(json_response, body)
 
     async def delete(self, request: Request) -> Response:
         turns = turns_of(request)
@@ -924,7 +937,7 @@ BAD_PATH = (
     errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO,
     errno.EINVAL, errno.EILSEQ,
 )  # fmt: skip
-NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
+NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)  # the last is a mount point
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 YEAR_1 = -62135596800
 YEAR_9999 = 253402300799
@@ -939,7 +952,7 @@ async def list_files(request: Request) -> Response:
         return json_response({"files": files})
 
     found = await workspace_of(request).scan(under(request.query_params.get("prefix", "")))
-    return await asyncio.to_thread(listing, found)
+    return await run_in_threadpool(listing, found)
 
 
 class WorkspaceFile(HTTPEndpoint):
@@ -1081,7 +1094,8 @@ register_url_convertor("any_path", AnyPath())
 
 def file_name(request: Request) -> str:
     # From the raw path, so that a name which is not UTF-8 keeps its bytes.
-    return os.fsdecode(unquote_to_bytes(request.scope["raw_path"])).partition("/files/")[2]
+    path = os.fsdecode(unquote_to_bytes(request.scope["raw_path"]))
+    return path.removeprefix(request.scope.get("root_path", "")).partition("/files/")[2]
 
 
 @contextmanager
@@ -1105,6 +1119,10 @@ def refusing(code: str, message: str) -> Iterator[None]:
 
 SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
 MAX_NAME_BYTES = 255
+MAX_FOLDER_DEPTH = 500  # `rmtree` takes a frame of the stack and a descriptor for each level
+LOCK_SECONDS = 30
+LOCK_POLL_SECONDS = 0.01
+FOLDER_BUSY = "Another upload or deletion is holding that folder. Try again shortly."
 DRAFT = re.compile(r"\.upload-[0-9a-f]+")
 ABANDONED_SECONDS = 120  # a live upload, on any replica, writes to its draft more often
 Wanted = Callable[[str], bool]  # asked of each path; a folder's ends in a slash
@@ -1212,12 +1230,10 @@ class Workspace:
         """Write a draft, and swap it in once it is whole. Gives the old version and the new."""
 
         def swap() -> tuple[Version | None, Version]:
-            with self.opened(path.parent, create=True) as parent:
-                fcntl.flock(parent, fcntl.LOCK_EX)  # the check and the swap are one step for all
-                old = self._version(path)
-                check(old)
-                os.replace(draft, path.name, src_dir_fd=draft_folder, dst_dir_fd=parent)
-                return old, Version.of(os.stat(path.name, dir_fd=parent))
+            old = self._version(path)
+            check(old)
+            os.replace(draft, path.name, src_dir_fd=draft_folder, dst_dir_fd=parent)
+            return old, Version.of(os.stat(path.name, dir_fd=parent))
 
         self._check_can_hold_a_file(path)
         check(self._version(path))  # early too, to spare the client a long upload
@@ -1228,12 +1244,16 @@ class Workspace:
             try:
                 written = await write_new_file(draft_folder, draft, chunks)
                 self._expect(str(path), written)
-                return await asyncio.to_thread(swap)
+                with self.opened(path.parent, create=True) as parent:
+                    await take_lock(parent, FOLDER_BUSY)  # the check and the swap are one step
+                    return await run_in_threadpool(swap)
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(draft, dir_fd=draft_folder)
 
     def _check_can_hold_a_file(self, path: Path) -> None:
+        if len(path.parent.parts) > MAX_FOLDER_DEPTH:
+            raise OSError(errno.ENAMETOOLONG, f"It is over {MAX_FOLDER_DEPTH} folders deep")
         if (self._root / path).is_dir():
             raise OSError(errno.EISDIR, "It is a folder, so add a slash and a file name")
         if any(len(os.fsencode(part)) > MAX_NAME_BYTES for part in path.parts):
@@ -1241,9 +1261,9 @@ class Workspace:
 
     async def remove(self, name: str, recursive: bool, check: Check) -> None:
         def unlink() -> None:
-            fcntl.flock(parent, fcntl.LOCK_EX)
             check(self._version(path))
             if is_folder:
+                check_depth(self._root / path)
                 shutil.rmtree(path.name, dir_fd=parent)
             else:
                 os.unlink(path.name, dir_fd=parent)
@@ -1265,7 +1285,8 @@ class Workspace:
             doomed = await self.scan(under(f"{path}/")) if is_folder else [str(path)]
             for each in doomed:
                 self._expect(each, None)
-            await asyncio.to_thread(unlink)
+            await take_lock(parent, FOLDER_BUSY)
+            await run_in_threadpool(unlink)
 
     def _version(self, path: Path) -> Version | None:
         try:
@@ -1320,13 +1341,45 @@ async def write_new_file(folder: int, name: str, chunks: AsyncIterator[bytes]) -
     descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
     with open(descriptor, "wb") as file:
         async for chunk in chunks:
-            await asyncio.to_thread(file.write, chunk)
+            await run_in_threadpool(file.write, chunk)
             file.flush()
         if file.tell() == 0:
             cure = "Send a file that has content: curl -T FILE URL"
             raise Refusal("invalid", f"The upload is empty. {cure}")
-        await asyncio.to_thread(os.fsync, file)
+        await run_in_threadpool(os.fsync, file)
         return Version.of(os.fstat(descriptor))
+
+
+async def take_lock(descriptor: int, if_busy: str) -> None:
+    """Against every replica, until the descriptor is closed. Waiting for it takes no thread."""
+    give_up_at = time.monotonic() + LOCK_SECONDS
+    while time.monotonic() < give_up_at:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        await asyncio.sleep(LOCK_POLL_SECONDS)
+    raise Refusal("busy", if_busy)
+
+
+def check_depth(top: Path) -> None:
+    """Before anything is deleted, so that a refusal loses nothing."""
+    level = [str(top)]
+    for _ in range(MAX_FOLDER_DEPTH):
+        level = [subfolder for folder in level for subfolder in subfolders_of(folder)]
+    if level:
+        fault = f"That folder is over {MAX_FOLDER_DEPTH} folders deep."
+        raise Refusal("invalid", f"{fault} Delete its deeper part first, or ask the agent to.")
+
+
+def subfolders_of(folder: str) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            return [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        raise Refusal(
+            "invalid", "A path in that folder is too long. Ask the agent to delete it."
+        ) from None
 
 
 def remove_if_abandoned(entry: os.DirEntry[str]) -> None:
@@ -1373,7 +1426,8 @@ class Artifacts:
         self._known: dict[str, Version] = {}  # as of the last scan
         self._client_uploads: set[tuple[str, object]] = set()  # each path with its new content
         self._client_deletions: set[str] = set()
-        self._first_scan: asyncio.Task[None] | None = None
+        self._first_scan_lock = asyncio.Lock()
+        self._has_scanned = False
         self._scanning: asyncio.Task[None] | None = None
         self._scan_due = False
         workspace.watch(self)
@@ -1381,9 +1435,10 @@ class Artifacts:
     async def begin(self, session_id: str) -> None:
         """A call waits for this, so that what it changes is seen as a change."""
         self._session_id = session_id
-        if self._first_scan is None:
-            self._first_scan = asyncio.create_task(self._scan())
-        await asyncio.shield(self._first_scan)
+        async with self._first_scan_lock:
+            if not self._has_scanned:
+                await self._scan()
+                self._has_scanned = True
 
     def expect(self, path: str, version: Version | None) -> None:
         """A client is making this change, so it is not the turn's to announce."""
@@ -1394,8 +1449,8 @@ class Artifacts:
 
     def look(self) -> None:
         self._scan_due = True
-        if self._first_scan and (self._scanning is None or self._scanning.done()):
-            self._scanning = asyncio.create_task(self._catch_up(self._first_scan))
+        if self._has_scanned and (self._scanning is None or self._scanning.done()):
+            self._scanning = asyncio.create_task(self._catch_up())
 
     async def finish(self, *, cut_short: bool) -> None:
         try:
@@ -1415,8 +1470,7 @@ class Artifacts:
 
         self._known = await self._workspace.scan(not_anothers)
 
-    async def _catch_up(self, first_scan: asyncio.Task[None]) -> None:
-        await first_scan
+    async def _catch_up(self) -> None:
         while self._scan_due:
             self._scan_due = False
             before = self._known
@@ -1467,7 +1521,7 @@ class AccessControl:
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and scope["path"] != "/healthz"
+        guarded = scope["type"] == "http" and route_path(scope) != "/healthz"
         refusal = check_access(Request(scope), self._settings) if guarded else None
         respond = refusal.response() if refusal else self._app
         await respond(scope, receive, send)
@@ -1527,85 +1581,128 @@ WATCH_SECONDS = 0.25
 SEND_ENDINGS_SECONDS = 0.5  # at shutdown, before the connections are cut
 
 
-class ClientWaits:
-    """Notes when an answer waits for its reader, and reads on after refusing a body."""
+class RequestBodies:
+    """Tells `Connections` of each wait for a body, and reads on after refusing one.
 
-    def __init__(self, app: ASGIApp) -> None:
+    Closing a socket that has unread bytes resets it, and a client that sends all before it reads
+    would never see the refusal.
+    """
+
+    def __init__(self, app: ASGIApp, connections: Connections) -> None:
         self._app = app
+        self._connections = connections
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        body_unread = scope["type"] == "http" and has_body(Headers(scope=scope))
+        if not body_unread:
             return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
-        patience = SILENCE_SECONDS if "/files/" in scope["path"] else STALL_SECONDS
-        unread = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
         refused = False
 
-        async def receive_body() -> Message:
-            nonlocal unread
-            message = await receive()
-            unread = message.get("more_body", False)
+        async def receive_noting_the_end() -> Message:
+            nonlocal body_unread
+            if not body_unread:
+                return await receive()
+            with self._connections.waiting_for_body(scope):
+                message = await receive()
+            body_unread = message.get("more_body", False)
             return message
 
-        async def send_answer(message: Message) -> None:
+        async def discard_body() -> None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LINGER_SECONDS):
+                    while body_unread:
+                        await receive_noting_the_end()
+
+        async def send_and_linger(message: Message) -> None:
             nonlocal refused
-            with waiting_for_client(scope, patience):
-                if unread and message.get("status", 0) >= 400:
-                    refused = True
-                    message["headers"] = [*message["headers"], (b"connection", b"close")]
-                elif refused and not message.get("more_body"):
-                    # Closing on unread bytes resets the connection, which loses the refusal.
-                    await send({**message, "more_body": True})
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(LINGER_SECONDS):
-                            while unread:
-                                await receive_body()
-                    message = {"type": "http.response.body"}
+            if body_unread and message.get("status", 0) >= 400:
+                refused = True
+                await send({**message, "headers": [*message["headers"], (b"connection", b"close")]})
+            elif refused and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                await discard_body()
+                await send({"type": "http.response.body"})
+            else:
                 await send(message)
 
-        await self._app(scope, receive_body, send_answer)
+        await self._app(scope, receive_noting_the_end, send_and_linger)
 
 
-@contextmanager
-def waiting_for_client(scope: Scope, patience: float) -> Iterator[None]:
-    scope.setdefault("analyst.wait", (time.monotonic(), patience))
-    try:
-        yield
-    finally:
-        scope.pop("analyst.wait", None)
+def has_body(headers: Headers) -> bool:
+    return "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
+
+
+class Wait(NamedTuple):
+    """The server is waiting for a client. The same value twice means that nothing has moved."""
+
+    connection: Any
+    progress: object
+    limit_seconds: float
 
 
 class Connections:
-    """Hangs up on clients that stall, which ASGI has no way to do."""
+    """Hangs up on clients that stall. ASGI has no way to, so this uses uvicorn's connections."""
 
     def __init__(self) -> None:
-        server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-        self._open: set[Any] = set()
-        if isinstance(server, uvicorn.Server):
-            self._open = server.server_state.connections
+        self._body_waits: dict[int, float] = {}  # when each began, by the id of its request's scope
 
-    async def watch(self) -> None:
-        quiet_since: dict[object, float] = {}
+    @contextmanager
+    def waiting_for_body(self, scope: Scope) -> Iterator[None]:
+        self._body_waits[id(scope)] = time.monotonic()
+        try:
+            yield
+        finally:
+            self._body_waits.pop(id(scope), None)
+
+    async def watch(self, server: uvicorn.Server) -> None:
+        first_seen: dict[Wait, float] = {}
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             now = time.monotonic()
             crowded = short_of_descriptors()
-            earlier = quiet_since
-            quiet_since = {}
-            for connection in self._open.copy():
-                request = getattr(connection, "cycle", None)
-                if request and not request.response_complete:
-                    since, patience = request.scope.get("analyst.wait", (now, SILENCE_SECONDS))
-                else:  # before a request, or after one whose answer may be unread
-                    state = (connection, request, connection.transport.get_write_buffer_size())
-                    since = quiet_since.setdefault(state, earlier.get(state, now))
-                    patience = SILENCE_SECONDS
-                if now - since > (CROWDED_SECONDS if crowded else patience):
-                    connection.transport.abort()
+            waits = filter(None, map(self._wait_on, server.server_state.connections))
+            first_seen = {wait: first_seen.get(wait, now) for wait in waits}
+            for wait, since in first_seen.items():
+                if now - since > (CROWDED_SECONDS if crowded else wait.limit_seconds):
+                    wait.connection.transport.abort()
 
-    def hang_up(self) -> None:
-        for connection in self._open.copy():
-            connection.transport.abort()
+    def _wait_on(self, connection: Any) -> Wait | None:
+        """None while it is the client who waits."""
+        requests = requests_on(connection)
+        scopes = [request.scope for request in requests if not request.response_complete]
+        if not scopes:  # it has yet to ask, or to read the end of its answer
+            progress = (*requests, unsent_bytes(connection.transport))
+            return Wait(connection, progress, SILENCE_SECONDS)
+        if connection.transport.get_write_buffer_size():
+            is_download = route_path(scopes[0]).startswith("/files/")
+            limit = SILENCE_SECONDS if is_download else STALL_SECONDS
+            return Wait(connection, unsent_bytes(connection.transport), limit)
+        if since := self._body_waits.get(id(scopes[0])):
+            return Wait(connection, since, 2 * SILENCE_SECONDS)  # `body_chunks` sends a 408 first
+        return None
+
+
+def running_uvicorn() -> uvicorn.Server | None:
+    """An app is not told of its server, but on the main thread uvicorn's handles the signals."""
+    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    return owner if isinstance(owner, uvicorn.Server) and on_main_thread else None
+
+
+def requests_on(connection: Any) -> list[Any]:
+    """HTTP/1 keeps its latest request, and HTTP/2 all that are open."""
+    if latest := getattr(connection, "cycle", None):
+        return [latest]
+    return list(getattr(connection, "cycles", {}).values())
+
+
+def unsent_bytes(transport: asyncio.WriteTransport) -> int:
+    """The kernel's too. It holds megabytes, so a slow reader takes minutes to move our buffer."""
+    in_kernel = 0
+    if socket := transport.get_extra_info("socket"):
+        with suppress(OSError, ValueError):
+            (in_kernel,) = struct.unpack("i", fcntl.ioctl(socket, termios.TIOCOUTQ, bytes(4)))
+    return transport.get_write_buffer_size() + in_kernel
 
 
 def short_of_descriptors() -> bool:
@@ -1705,9 +1802,17 @@ def variable_for(setting_name: str) -> str:
     return f"ANALYST_{setting_name.upper()}"
 
 
+def as_variable_text(value: object) -> str:
+    if isinstance(value, tuple | list | set | frozenset):
+        return ",".join(value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if value is None else str(value).strip()
+
+
 @dataclass(frozen=True)
 class Settings:
-    """Each field is read from the variable ANALYST_<FIELD>."""
+    """Each field is read from the variable ANALYST_<FIELD>. A bad value is a `ValueError`."""
 
     workspace: Path = setting(folder("workspace"), folder)
     model: str = setting("claude-haiku-4-5", filled)
@@ -1727,24 +1832,36 @@ class Settings:
     max_upload_bytes: int = setting(1 << 30, number(int))
     idle_seconds: float = setting(600, number(float, zero=True))
 
+    def __post_init__(self) -> None:
+        """Each value is checked as a variable's text, so that code obeys the same rules."""
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is None and each.default is None:
+                continue
+            try:
+                checked = each.metadata["parse"](as_variable_text(value))
+            except ValueError as error:
+                raise ValueError(f"{variable_for(each.name)} {error}.") from None
+            object.__setattr__(self, each.name, checked)
+        if "*" in self.cors_origins and self.local_only:
+            fault = "ANALYST_CORS_ORIGINS=* would let any web page run commands here."
+            raise ValueError(f"{fault} Set ANALYST_TOKEN too.")
+        if translator.config_dir().resolve().is_relative_to(self.workspace.resolve()):
+            fault = "ANALYST_WORKSPACE contains CLAUDE_CONFIG_DIR, which holds the login."
+            raise ValueError(f"{fault} Move one of the two.")
+
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:
-        values = {}
-        for each in fields(cls):
-            variable = variable_for(each.name)
-            if variable in environ:
-                try:
-                    values[each.name] = each.metadata["parse"](environ[variable].strip())
-                except ValueError as error:
-                    sys.exit(f"{variable} {error}.")
-        settings = cls(**values)
-        if "*" in settings.cors_origins and settings.local_only:
-            fault = "ANALYST_CORS_ORIGINS=* would let any web page run commands here."
-            sys.exit(f"{fault} Set ANALYST_TOKEN too.")
-        if translator.config_dir().resolve().is_relative_to(settings.workspace.resolve()):
-            fault = "ANALYST_WORKSPACE contains CLAUDE_CONFIG_DIR, which holds the login."
-            sys.exit(f"{fault} Move one of the two.")
-        return settings
+        """Exits, with one line that names the variable, if a value is bad."""
+        texts: dict[str, Any] = {
+            each.name: environ[variable_for(each.name)]
+            for each in fields(cls)
+            if variable_for(each.name) in environ
+        }
+        try:
+            return cls(**texts)
+        except ValueError as error:
+            sys.exit(str(error))
 
     @property
     def local_only(self) -> bool:
@@ -1857,7 +1974,7 @@ async def usage(request: Request) -> Response:
 
 async def health(request: Request) -> Response:
     turns = turns_of(request)
-    trouble = turns.trouble()
+    trouble = await turns.trouble()
     state = {
         "version": __version__,
         "problem": trouble.message if trouble else turns.pool.problem,
@@ -1885,7 +2002,7 @@ ROUTES = [
 ]
 
 
-def shut_down_on_signals(turns: Turns, connections: Connections) -> None:
+def shut_down_on_signals(turns: Turns, server: uvicorn.Server) -> None:
     """Uvicorn ends the lifespan only after the requests, which is too late to end the turns."""
     loop = asyncio.get_running_loop()
     graces: dict[int, float] = {signal.SIGTERM: turns.settings.shutdown_seconds, signal.SIGINT: 0}
@@ -1895,7 +2012,8 @@ def shut_down_on_signals(turns: Turns, connections: Connections) -> None:
         uploads_grace = asyncio.sleep(grace)
         await asyncio.gather(turns.shut_down(grace), uploads_grace)
         await asyncio.sleep(SEND_ENDINGS_SECONDS)
-        connections.hang_up()
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
 
     def handle(number: int, stack: FrameType | None) -> None:
         asyncio.run_coroutine_threadsafe(shut_down(graces[number]), loop)
@@ -1908,7 +2026,7 @@ def shut_down_on_signals(turns: Turns, connections: Connections) -> None:
         signal.signal(number, handle)
 
 
-def make_pool(settings: Settings) -> translator.Pool:
+def engine_config(settings: Settings) -> translator.EngineConfig:
     sandbox = None
     try:
         if settings.sandbox != "off":
@@ -1917,7 +2035,7 @@ def make_pool(settings: Settings) -> translator.Pool:
         if settings.sandbox == "on":
             sys.exit(f"ANALYST_SANDBOX is on, but {reason}.")
         warn("sandbox_off", f"Commands will run unconfined: {reason}.")
-    config = translator.EngineConfig(
+    return translator.EngineConfig(
         workspace=settings.workspace,
         model=settings.model,
         tools=settings.tools,
@@ -1926,39 +2044,48 @@ def make_pool(settings: Settings) -> translator.Pool:
         max_budget_usd=settings.max_budget_usd,
         sandbox=sandbox,
     )
+
+
+def make_pool(settings: Settings, config: translator.EngineConfig) -> translator.Pool:
     most = settings.max_concurrency + settings.warm_engines
     return translator.Pool(config, settings.warm_engines, most, settings.idle_seconds)
 
 
+@asynccontextmanager
+async def serving(turns: Turns, connections: Connections) -> AsyncIterator[None]:
+    # On a signal, sse-starlette would cut every stream before its ending.
+    AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
+    # Or each full collection would walk all that was imported, and stall every stream for 70 ms.
+    gc.freeze()
+    chores = [asyncio.create_task(turns.workspace.sweep())]
+    if server := running_uvicorn():
+        shut_down_on_signals(turns, server)
+        chores.append(asyncio.create_task(connections.watch(server)))
+    async with turns.pool.running():
+        yield
+        # The server has waited for its requests, but a detached turn has none.
+        await turns.shut_down(turns.settings.shutdown_seconds)
+    for chore in chores:
+        chore.cancel()
+
+
 def create_app(settings: Settings) -> Starlette:
     start_logging()
-    turns = Turns(settings, make_pool(settings))
-    warn_of_likely_mistakes(turns.workspace)
+    config = engine_config(settings)
+    connections = Connections()
 
     @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        # On a signal, sse-starlette would cut every stream before its ending.
-        AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
-        connections = Connections()
-        if threading.current_thread() is threading.main_thread():  # no other may handle signals
-            shut_down_on_signals(turns, connections)
-        # Or each full collection would walk all that was imported, and stall every stream 70 ms.
-        gc.freeze()
-        chores = [
-            asyncio.create_task(connections.watch()),
-            asyncio.create_task(turns.workspace.sweep()),
-        ]
-        async with turns.pool.running():
-            yield
-            # The server has waited for its requests, but a detached turn has none.
-            await turns.shut_down(settings.shutdown_seconds)
-        for chore in chores:
-            chore.cancel()
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        try:
+            async with serving(app.state.turns, connections):
+                yield
+        finally:
+            app.state.turns = Turns(settings, make_pool(settings, config))  # for a second start
 
     cors = Middleware(
         CORSMiddleware,
         allow_origins=settings.cors_origins,
-        allow_methods=["GET", "POST", "PUT", "DELETE"],
+        allow_methods=["GET", "HEAD", "POST", "PUT", "DELETE"],
         allow_headers=["*"],
         expose_headers=["Retry-After", "ETag"],
     )
@@ -1966,12 +2093,17 @@ def create_app(settings: Settings) -> Starlette:
     refused = (Refusal, HTTPException, ClientDisconnect, OSError, Exception)
     app = Starlette(
         routes=ROUTES,
-        middleware=[Middleware(ClientWaits), cors, Middleware(AccessControl, settings)],
+        middleware=[
+            Middleware(RequestBodies, connections),
+            cors,
+            Middleware(AccessControl, settings),
+        ],
         exception_handlers=dict.fromkeys(refused, refuse),
         lifespan=lifespan,
     )
     app.router.redirect_slashes = False  # curl shows a redirect as an empty answer
-    app.state.turns = turns
+    app.state.turns = Turns(settings, make_pool(settings, config))
+    warn_of_likely_mistakes(app.state.turns.workspace)
     return app
 
 

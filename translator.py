@@ -35,6 +35,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import unicodedata
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
@@ -812,12 +813,14 @@ class CallGuard:
         # An engine asks about an approved call while it is still starting.
         await self._first_turn_began.wait()
         try:
-            return await self._rule_on(call["tool_name"], tool_id)
+            return await self._rule_on(tool_id, call["tool_name"], call["tool_input"])
         except Exception as error:
             log_bug(error)
             raise
 
-    async def _rule_on(self, tool_name: str, tool_id: str | None) -> sdk.HookJSONOutput:
+    async def _rule_on(
+        self, tool_id: str | None, tool_name: str, arguments: object
+    ) -> sdk.HookJSONOutput:
         job = self._job
         yes = self._unused_yes
         self._unused_yes = None
@@ -828,7 +831,7 @@ class CallGuard:
                 return verdict("deny", "This is not the call that was approved.")
         elif job.answer and tool_id == job.answer.call["tool_id"]:
             return verdict("deny", "This call has had a no, or has run already.")
-        elif objection := decide(job.mode, tool_name):
+        elif objection := decide(job.mode, tool_name, arguments):
             return objection
         if tool_name not in CHANGE_NOTHING:
             await job.before_change(self._session_id)
@@ -837,8 +840,10 @@ class CallGuard:
         return {}  # no objection; an explicit "allow" would let a tool out of the workspace
 
 
-def decide(mode: Mode, tool_name: str) -> sdk.HookJSONOutput | None:
+def decide(mode: Mode, tool_name: str, arguments: object) -> sdk.HookJSONOutput | None:
     """The objection to a call that has no yes, if there is one."""
+    if too_deep(arguments):
+        return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
     if mode == "auto" or tool_name in CHANGE_NOTHING:
         return None
     if mode == "approve":
@@ -864,6 +869,7 @@ def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
 
 CLIP_CHARS = 2000
 TAIL_CHARS = 500
+MAX_NESTING = 200  # of a tool's input; much deeper, and Python could not write it as JSON
 RETRY_PATIENCE_MS = 55_000  # all the waits for one step
 RETRY_REASONS = {
     None: "The connection to the model failed.",
@@ -1216,15 +1222,24 @@ def tool_result(
     return event
 
 
-def clip(value: Any) -> Any:
-    """`value` in the same shape, with each long string in it shortened."""
+def clip(value: Any, levels: int = MAX_NESTING) -> Any:
+    """`value` in the same shape, with each long string shortened, down to that many levels."""
     if isinstance(value, str) and len(value) > CLIP_CHARS:
         return f"{value[:CLIP_CHARS]}\n… clipped {len(value) - CLIP_CHARS} chars"
+    if isinstance(value, list | dict) and levels == 0:
+        return "… clipped: nested too deeply"
     if isinstance(value, list):
-        return [clip(item) for item in value]
+        return [clip(item, levels - 1) for item in value]
     if isinstance(value, dict):
-        return {key: clip(item) for key, item in value.items()}
+        return {key: clip(item, levels - 1) for key, item in value.items()}
     return value
+
+
+def too_deep(value: object, levels: int = MAX_NESTING) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(too_deep(part, levels - 1) for part in parts)
 
 
 # --- Naming a failure ---
@@ -1605,7 +1620,8 @@ def unless_unreadable() -> Iterator[None]:
 
 def config_dir() -> Path:
     """Where the engine keeps conversations and the login."""
-    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
+    named = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
+    return Path(unicodedata.normalize("NFC", str(named)))  # the engine composes its accents
 
 
 # --- Rows ---
@@ -1696,7 +1712,10 @@ def events_in(blocks: list[Any], *, from_model: bool) -> Iterator[HistoryEvent]:
             case {"type": "text", "text": str(text)} if from_model:
                 yield Delta(type="text_delta", text=text)
             case {"type": "tool_use", "id": str(tool_id), "name": str(name)}:
-                yield tool_use_start(tool_id, name, block["input"])
+                arguments = block["input"]
+                yield tool_use_start(
+                    tool_id, name, clip(arguments) if too_deep(arguments) else arguments
+                )
             case {"is_error": True, "content": str(text)} if text.startswith(NOT_RESULTS):
                 pass
             case {"type": "tool_result", "tool_use_id": str(tool_id)}:
@@ -1970,13 +1989,15 @@ class EngineConfig:
 def engine_options(
     config: EngineConfig, start: StartOptions, scratch: Scratch, guard: CallGuard
 ) -> sdk.ClaudeAgentOptions:
+    # The model is told of this path, and Write refuses one that leads through a link.
+    workspace = os.path.realpath(config.workspace)
     rules = {TOOL_RULES[tool] for tool in config.tools}
     before_each_call = sdk.HookMatcher(hooks=[guard.on_call], timeout=3600, on_failure="block")
     return sdk.ClaudeAgentOptions(
-        cwd=config.workspace,
+        cwd=workspace,
         # The note on the sandbox (see `Scratch`) has a list of paths that is cut short. One more
         # path pushes the engine's first session id off its end, so the note is the same for all.
-        add_dirs=[config.workspace],
+        add_dirs=[workspace],
         model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
         # A snapshot would double each transcript, and hold old conversations to an old prompt.
         system_prompt={"type": "custom", "prompt": config.system_prompt, "snapshot": False},

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.grammar import Story
 from tests.support.messages import INIT, api_retry, cut_call, result, said, tool_call, whole_call
-from translator import Totals, Translation, clip
+from translator import Totals, Translation, clip, decide
 
 
 def tell(*messages, turn=None):
@@ -76,19 +76,21 @@ def test_waiting_for_retries_stays_under_a_minute():
     assert story.outcome == "model_unavailable"
 
 
-def test_a_stopped_turn_keeps_its_reason_and_learns_its_cost():
+def test_a_stopped_engine_tells_only_that_the_turn_began_and_its_cost():
     turn = Translation()
-    turn.feed(INIT)
-    turn.fail("timeout")
-    assert [turn.feed(message) for message in (*tool_call("refused"), result(failed=True))] == [[], [], []]
-    assert (turn.ending([], 1)["code"], turn.cost) == ("timeout", 0.25)
+    messages = (INIT, *whole_call("Late."), *tool_call("refused"), result(failed=True))
+    events = [event for message in messages for event in turn.feed_stopped(message)]
+    assert events == [{"type": "session_start", "session_id": "s"}]
+    assert (turn.failure, turn.cost) == (None, 0.25)
 
 
-def test_a_finished_turn_cannot_be_failed():
-    turn = Translation()
-    tell(INIT, result(), turn=turn)
-    turn.fail("shutting_down")
-    assert turn.ending([], 1)["type"] == "complete"
+def test_the_public_fail_keeps_the_first_outcome():
+    failed, finished = Translation(), Translation()
+    failed.fail("timeout")
+    tell(INIT, result(), turn=finished)
+    for turn in (failed, finished):
+        turn.fail("shutting_down")
+    assert (failed.ending([], 1)["code"], finished.ending([], 1)["type"]) == ("timeout", "complete")
 
 
 words = st.lists(st.text(min_size=1, max_size=4), max_size=3)
@@ -136,3 +138,9 @@ def test_progress_renews_the_allowance_for_retries():
 def test_a_clipped_result_keeps_its_end():
     (event,) = tell(INIT, *tool_call("x" * 5000 + "Total: 7"), result()).of("tool_result")
     assert event["tail"] == "x" * 492 + "Total: 7"
+
+
+def test_the_hook_refuses_an_input_past_the_nesting_limit():
+    deepest, too_deep = (json.loads("[" * levels + "]" * levels) for levels in (200, 201))
+    assert decide("auto", "StructuredOutput", deepest) is None and clip(deepest) == deepest
+    assert "200 deep" in str(decide("auto", "StructuredOutput", too_deep))

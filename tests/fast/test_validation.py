@@ -159,3 +159,28 @@ def test_a_schema_is_measured_as_sent_and_as_the_engine_gets_it():
     assert Question.parse(body({"type": "object", "title": "я" * 12_000})).output_schema
     named = {"$ref": "#/$defs/A", "$defs": {"A": {"type": "object", "title": "x" * 63_000}}}
     assert "120 KB" in refusal(body(named))[1]
+
+
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [
+        ({"token": ""}, "TOKEN"),
+        ({"token": " ", "cors_origins": ("*",)}, "TOKEN"),
+        ({"cors_origins": ("*",)}, "CORS_ORIGINS"),
+        ({"cors_origins": "*"}, "CORS_ORIGINS"),
+        ({"cors_origins": ["*"], "allow_anonymous": "false"}, "CORS_ORIGINS"),
+        ({"sandbox": True}, "SANDBOX"),
+        ({"max_concurrency": 0}, "MAX_CONCURRENCY"),
+        ({"model": None}, "MODEL"),
+        ({"workspace": Path("/")}, "WORKSPACE"),
+    ],
+)
+def test_settings_made_in_code_obey_the_same_rules(values, name):
+    with pytest.raises(ValueError, match=rf"^ANALYST_{name}\b"):
+        Settings(**values)
+
+
+def test_settings_made_in_code_are_tidied_as_variables_are():
+    made = Settings(allow_anonymous="no", cors_origins="https://App.example/", workspace="data", max_steps=4.0)
+    assert (made.local_only, made.cors_origins, made.max_steps) == (True, ("https://app.example",), 4)
+    assert made.workspace == Path.cwd() / "data"

@@ -2,8 +2,10 @@
 
 import asyncio
 import errno
+import fcntl
 import uuid
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -37,3 +39,29 @@ async def test_a_large_scan_holds_up_no_other_and_skips_other_conversations(tmp_
     (theirs / "0").write_text("changed")
     await artifacts.finish(cut_short=True)
     assert not listing.done() and events == [] and len(await listing) == 1000
+
+
+@pytest.mark.anyio
+async def test_a_first_scan_that_fails_is_made_again(tmp_path, monkeypatch):
+    workspace, events = Workspace(tmp_path), []
+    artifacts = Artifacts(workspace, events.append)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.scandir", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
+        with pytest.raises(OSError, match="Too many"):
+            await artifacts.begin("id")
+    await artifacts.begin("id")
+    (tmp_path / "made").touch()
+    await artifacts.finish(cut_short=True)
+    assert [event["path"] for event in events] == ["made"]
+
+
+@pytest.mark.anyio
+async def test_a_lock_that_is_never_released_is_a_refusal(tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "LOCK_SECONDS", 0.05)
+    (tmp_path / "kept").touch()
+    workspace = Workspace(tmp_path)
+    with workspace.opened(Path()) as folder:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        with pytest.raises(service.Refusal, match="busy"):
+            await workspace.remove("kept", False, lambda _: None)
+    assert (tmp_path / "kept").exists()

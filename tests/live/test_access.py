@@ -36,3 +36,17 @@ def test_a_public_address_needs_a_token(lab):
     done = subprocess.run(command, env=lab.environment(), capture_output=True, text=True, timeout=60)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and "ANALYST_TOKEN" in line and "ANALYST_ALLOW_ANONYMOUS" in line
+
+
+def test_under_a_root_path_only_the_health_check_is_open(start):
+    command = [BIN / "uvicorn", "service:app", "--root-path=/files/analyst"]
+    server = start(command=command, ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=0)
+    assert [server.call("GET", path).status for path in ("/healthz", "/files/healthz", "/")] == [200, 401, 401]
+    server.headers = {"Authorization": "Bearer sesame"}
+    assert server.call("GET", "/files/stores.csv").body.startswith(b"store_id")
+
+
+def test_a_page_may_send_every_method_that_a_route_takes(server):
+    for method in ("GET", "HEAD", "POST", "PUT", "DELETE"):
+        asks = {"Origin": FRONT_END, "Access-Control-Request-Method": method}
+        assert server.call("OPTIONS", "/files/a", headers=asks).status == 200

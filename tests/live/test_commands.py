@@ -67,16 +67,21 @@ def test_locust_counts_an_error_ending_as_a_failure_and_a_503_apart(lab, start):
     assert done.returncode == 1 and b"model_error" in done.stderr
 
 
-def test_the_app_serves_a_turn_under_a_test_client_and_ends_a_detached_one(lab):
+def test_the_app_starts_twice_under_a_test_client_and_leaves_signals_to_other_servers(lab):
     code = f"""
-import service
+import asyncio, signal, service
 from starlette.testclient import TestClient
-with TestClient(service.app) as client:
-    print(client.post("/chat", json={{"message": {script({"text": "Fine."})!r}, "stream": False}}).json()["reply"])
-    client.post("/chat", json={{"message": {script(bash("sleep 99"))!r}, "stream": False, "detach": True}})"""
+for _ in range(2):
+    with TestClient(service.app) as client:
+        print(client.post("/chat", json={{"message": {script({"text": "Fine."})!r}, "stream": False}}).json()["reply"])
+        client.post("/chat", json={{"message": {script(bash("sleep 99"))!r}, "stream": False, "detach": True}})
+async def another_server():
+    async with service.app.router.lifespan_context(service.app):
+        print(signal.getsignal(signal.SIGTERM).name)
+asyncio.run(another_server())"""
     env = lab.environment(ANALYST_ALLOW_ANONYMOUS="true", ANALYST_SHUTDOWN_SECONDS=0, ANALYST_WARM_ENGINES=1)
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=60)
-    assert done.stdout == "Fine.\n" and '"outcome": "shutting_down"' in done.stderr
+    assert done.stdout == "Fine.\nFine.\nSIG_DFL\n" and done.stderr.count('"outcome": "shutting_down"') == 2
     eventually(lambda: not lab.processes())
 
 

@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import time
 from contextlib import ExitStack
 
 import psutil
@@ -55,3 +56,12 @@ def test_a_crowd_that_takes_every_descriptor_is_shed_with_little_logged(start, s
     eventually(lambda: psutil.Process(server.process.pid).num_fds() <= 150)
     assert server.chat(script()).outcome == "complete"
     assert len(server.log()) < 200_000 and not server.logged("bug")
+
+
+def test_a_slow_and_steady_download_is_not_a_stall(start, stall):
+    server = start(patch={"service.SILENCE_SECONDS": 1}, ANALYST_WARM_ENGINES=0)
+    client = stall(server, STALLS[-1])
+    for _ in range(150):  # for three times the limit, and far less than the kernel holds
+        assert client.recv(2000)
+        time.sleep(0.02)
+    assert client.getsockname()[1] in server.client_ports()

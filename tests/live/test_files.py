@@ -1,8 +1,10 @@
 """Files in and out."""
 
+import fcntl
 import http.client
 import os
 import signal
+import subprocess
 import unicodedata
 import urllib.error
 import urllib.request
@@ -13,7 +15,9 @@ from urllib.parse import quote
 import psutil
 import pytest
 
+from service import MAX_FOLDER_DEPTH
 from tests.support.lab import eventually
+from tests.support.offline_model import script
 
 
 def listed(server, folder):
@@ -237,3 +241,41 @@ def test_a_killed_servers_draft_is_cleared_and_a_live_one_is_not(lab, start):
     uploads[0].socket.sendall(b"lf")
     assert uploads[0].finish().status == 201
     uploads[1].hang_up()
+
+
+def test_uploads_that_wait_for_the_lock_hold_up_no_turn(server, folder):
+    lock = os.open(folder, os.O_RDONLY)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    uploads = [server.send("PUT", f"/files/{folder.name}/{number}", b"x") for number in range(50)]
+    try:
+        eventually(lambda: [path.stat().st_size for path in folder.glob(".upload-*")] == [1] * 50)
+        assert server.chat(script()).outcome == "complete"
+        assert listed(server, folder) == {}
+    finally:
+        os.close(lock)
+    assert [upload.finish().status for upload in uploads] == [201] * 50
+
+
+@pytest.mark.parametrize("name", ["d", "long-name-" * 5])
+def test_a_folder_that_is_too_deep_is_refused_and_left_whole(server, folder, name):
+    (folder / "kept").touch()
+    subprocess.run(["mkdir", "-p", f"{name}/" * 1500], cwd=folder, check=True)
+    try:
+        assert server.call("DELETE", f"/files/{folder.name}?recursive=true").refusal() == (422, "invalid")
+        assert list(listed(server, folder)) == ["kept"]
+    finally:
+        subprocess.run(["rm", "-r", folder], check=True)
+
+
+def test_the_deepest_upload_can_be_deleted(server, folder):
+    deepest = f"/files/{folder.name}/" + "d/" * (MAX_FOLDER_DEPTH - 1)
+    assert server.call("PUT", f"{deepest}d/file", b"x").refusal() == (422, "invalid")
+    assert server.call("PUT", f"{deepest}file", b"x").status == 201
+    assert server.call("DELETE", f"/files/{folder.name}?recursive=true").status == 204
+
+
+def test_a_file_that_is_mounted_read_only_is_forbidden(lab, start):
+    mount = f"mount --bind -o ro {lab.workspace}/stores.csv {lab.workspace}/sales.csv"
+    server = start(command=lab.after_mount(mount) or pytest.skip("cannot mount"), ANALYST_WARM_ENGINES=0)
+    assert server.call("PUT", "/files/sales.csv", b"x").refusal() == (403, "forbidden")
+    assert server.call("DELETE", "/files/sales.csv").refusal() == (403, "forbidden")

@@ -98,8 +98,9 @@ def test_another_workspaces_conversation_is_unknown_even_in_the_same_store(lab, 
     assert len(list(lab.root.glob(f"store/projects/*/{session_id}.jsonl"))) == 1
 
 
-def test_a_workspace_with_an_unusual_name_remembers(lab, start):
-    (workspace := lab.workspace / "cafe\u0301 \U0001f4ca").mkdir()
+@pytest.mark.parametrize("name", ["cafe\u0301 \U0001f4ca", "\U0001f4ca" + "long" * 50], ids=["short", "long"])
+def test_a_workspace_with_an_unusual_name_remembers(lab, start, name):
+    (workspace := lab.workspace / name).mkdir()
     server = start(ANALYST_WORKSPACE=workspace, ANALYST_WARM_ENGINES=0)
     session_id, _ = say(server, "a")
     assert say(server, "b", session_id)[1] == ["a", "b"] and len(server.sessions()) == 1
@@ -111,3 +112,12 @@ def test_a_follow_up_has_half_the_budget_whatever_was_spent(start):
         story = server.chat(script(bash("true")), session_id=session_id)
         assert (story.outcome, story.ending["total_cost_usd"]) == ("complete", 2 * CALL_COST)
         session_id = story.session_id
+
+
+def test_a_linked_workspace_and_a_store_with_a_loose_accent(lab, start):
+    (link := lab.root / "link").symlink_to(lab.workspace)
+    server = start(ANALYST_WORKSPACE=link, CLAUDE_CONFIG_DIR=lab.root / "re\u0301glages", ANALYST_SANDBOX="auto")
+    session_id, _ = say(server, "a")
+    told = str(lab.model_requests()[-1]["messages"])
+    assert str(lab.workspace) in told and str(link) not in told
+    assert len(server.history(session_id).questions) == 1

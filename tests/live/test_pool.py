@@ -87,12 +87,12 @@ def test_with_no_warm_engines_each_turn_has_its_own(start):
 
 
 def test_their_number_is_bounded_and_falls_back(lab, start):
-    server = start(ANALYST_IDLE_SECONDS=2, ANALYST_MAX_CONCURRENCY=2, ANALYST_QUEUE_SECONDS=60)
+    patch = {"claude_agent_sdk.ClaudeSDKClient.connect": "counting_engines"}
+    server = start(patch=patch, ANALYST_IDLE_SECONDS=2, ANALYST_MAX_CONCURRENCY=2, ANALYST_QUEUE_SECONDS=60)
     sessions = [server.chat(script()).session_id for _ in range(5)]
-    exchanges, most = [server.ask(script(), session_id=session_id) for session_id in sessions], 0
-    while len(server.outcomes()) < 10:
-        most = max(most, len(server.engines()))
-    assert [exchange.story().outcome for exchange in exchanges] == ["complete"] * 5 and 2 <= most <= 3
+    exchanges = [server.ask(script(), session_id=session_id) for session_id in sessions]
+    assert [exchange.story().outcome for exchange in exchanges] == ["complete"] * 5
+    assert max(map(int, (lab.root / "engines").read_text().split())) == 3
     settled(server, 1)
     server.stop()
     assert set(lab.transcripts()) == set(sessions)  # a clear's empty conversation is not left behind

@@ -78,7 +78,9 @@ def test_no_other_model_answers_after_a_refusal(lab, start):
 
 
 def test_an_answer_before_a_last_tool_call_is_the_reply(server):
-    assert server.chat(script({"text": "It is 42.", **bash("true")}, {})).ending["reply"] == "It is 42."
+    story = server.chat(script({"text": "It is 42.", **bash("true")}, {}))
+    assert [event["type"] for event in story.events[-2:]] == ["tool_result", "complete"]
+    assert story.ending["reply"] == "It is 42."
 
 
 def test_compaction_is_told_and_counted_and_history_keeps_all(server):

@@ -1,6 +1,7 @@
 """Ordinary turns, on the real engine."""
 
 import csv
+import json
 import random
 import uuid
 from collections import Counter
@@ -145,3 +146,11 @@ def test_a_missing_workspace_is_reported_until_it_is_back(lab, start):
     assert (server.call("GET", "/healthz").status, server.health()["problem"]) == (503, message)
     away.rename(lab.workspace)
     assert server.chat(script({"text": "Back."})).prose == "Back." and server.call("GET", "/healthz").status == 200
+
+
+@pytest.mark.parametrize("mode", ["auto", "approve"])
+def test_an_input_that_is_nested_too_deeply_is_refused_and_the_turn_goes_on(server, mode):
+    nested = json.loads("[" * 600 + "]" * 600)
+    story = server.chat(script(tool("Bash", command="echo ran", extra=nested)), mode=mode)
+    assert (story.outcome, story.approval, story.of("tool_result")[0]["is_error"]) == ("complete", None, True)
+    assert "nested too deeply" in json.dumps(server.history(story.session_id).events[1])

@@ -84,12 +84,23 @@ def timing_out_in_a_command(tell):
     return watch
 
 
-def cancelled_after_the_prompt(ask):
-    def stop_soon(engine, job, *rest):
-        asyncio.get_running_loop().call_later(0.001, job.emit.__self__.stop, "timeout")
-        return ask(engine, job, *rest)
+def timing_out_after_the_prompt(send):
+    async def send_and_stop(engine, job, translation):
+        await send(engine, job, translation)
+        job.emit.__self__.stop("timeout")
 
-    return stop_soon
+    return send_and_stop
+
+
+def counting_engines(connect):
+    """A start is the only moment at which their number rises. Each count is a line of the file `engines`."""
+
+    async def count(client):
+        await connect(client)
+        with open("engines", "a") as file:
+            print(len(psutil.Process().children()), file=file)
+
+    return count
 
 
 def slowly(scan):

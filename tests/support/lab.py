@@ -105,8 +105,11 @@ class Lab:
     def on_small_disk(self, folder, size):
         """A command that serves with a small disk of its own at `folder`, or None where that is not allowed."""
         folder.mkdir()
-        mount = f'mount -t tmpfs -o size={size} none {folder} && exec "$@"'
-        private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+        return self.after_mount(f"mount -t tmpfs -o size={size} none {folder}")
+
+    def after_mount(self, mount):
+        """A command that serves with a mount that only it sees, or None where that is not allowed."""
+        private = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"]
         allowed = subprocess.run([*private, "true"], capture_output=True).returncode == 0
         return [*private, sys.executable, "-m", "service"] if allowed else None
 
