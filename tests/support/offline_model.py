@@ -9,10 +9,13 @@ A step is one reply, and the next step follows the results of its tools. Its key
     stop_reason      in place of the natural one     status   fail with this HTTP status
     says, details    the failure's message and more  headers  added to the failure
     cut              drop the line after N deltas   break    send an error event after N deltas
+    piece            stream each tool's input JSON this many characters at a time
+    fill             repeat the `content` of each tool's input this many times
     tries            [step, ...]: overrides for the first, second, ... request for this step
 
 $OUT in a script is the folder that the model was last told of. As on the real API, thinking has its text only if
 that is asked for, and Bedrock's route takes only a mapped model name (and then denies access).
+A request that breaks one of `api_rules` is refused, and GET /refusals gives the message of every such refusal.
 
 GET /requests gives the latest request bodies. POST /scripts takes {words: steps} for prompts that cannot carry one.
 Standard library only: it also runs inside the image.
@@ -27,11 +30,19 @@ from collections import Counter, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.demo import answers
+from tests.support import api_rules
 
 MARK = "#script "
 USAGE = {"input_tokens": 800, "output_tokens": 40}
 CALL_COST = 0.001  # what the engine bills for USAGE on the default model
-ERRORS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 529: "overloaded_error"}
+SIGNATURE = "c2NyaXB0ZWQ="
+ERRORS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
 ENGINE_NOTE = re.compile(
     r"\s*(<system-reminder>|<local-command|<command-name>|\[Request interrupted|\[structured-output|\[Your previous"
     r"|Continue from where|This session is being continued)"
@@ -60,7 +71,7 @@ def gate(name):
 def read_conversation(request):
     prompts, results, note = [], [], ""
     for content in (message["content"] for message in request["messages"] if message["role"] == "user"):
-        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        blocks = api_rules.blocks_in(content)
         if returned := [block for block in blocks if block["type"] == "tool_result"]:
             results.append(returned)
         for text in (block["text"] for block in blocks if block["type"] == "text"):
@@ -78,6 +89,7 @@ class Model(ThreadingHTTPServer):
     def __init__(self, port):
         super().__init__(("127.0.0.1", port), Exchange)
         self.requests = deque(maxlen=50)
+        self.refusals = []
         self.tries = Counter()
         self.scripts = {}
 
@@ -108,26 +120,38 @@ def message_for(step, request):
     content = []
     if "thinking" in step:
         shown = request["thinking"].get("display") == "summarized"
-        content.append({"type": "thinking", "thinking": step["thinking"] * shown, "signature": "AA=="})
+        content.append({"type": "thinking", "thinking": step["thinking"] * shown, "signature": SIGNATURE})
     if "text" in step:
         content.append({"type": "text", "text": step["text"] * step.get("repeat", 1)})
     for name, arguments in step.get("tools", []):
+        if "fill" in step and "content" in arguments:
+            arguments = arguments | {"content": arguments["content"] * step["fill"]}
         content.append({"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:8]}", "name": name, "input": arguments})
     stop_reason = step.get("stop_reason", "tool_use" if "tools" in step else "end_turn")
     head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": request["model"]}
     return head | {"content": content, "stop_reason": stop_reason, "usage": USAGE}
 
 
-def stream_of(message):
+def in_deltas(block, piece):
+    """The block as it starts, and the deltas that complete it."""
+    kind = block["type"]
+    if kind == "tool_use":
+        whole = json.dumps(block["input"])
+        size = piece or len(whole)
+        pieces = (whole[start : start + size] for start in range(0, len(whole), size))
+        return block | {"input": {}}, [{"type": "input_json_delta", "partial_json": each} for each in pieces]
+    deltas = [{"type": f"{kind}_delta", kind: word} for word in re.findall(r"\s*\S+\s*|\s+", block[kind])]
+    if kind == "thinking":  # the engine takes a signature only from its delta
+        signed = {"type": "signature_delta", "signature": block["signature"]}
+        return block | {"thinking": "", "signature": ""}, [*deltas, signed]
+    return block | {"text": ""}, deltas
+
+
+def stream_of(message, piece=None):
     yield {"type": "message_start", "message": message | {"content": [], "stop_reason": None}}
     for index, block in enumerate(message["content"]):
-        kind = block["type"]
-        if kind == "tool_use":
-            empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
-        else:
-            words = re.findall(r"\s*\S+\s*|\s+", block[kind])
-            empty, deltas = {kind: ""}, [{"type": f"{kind}_delta", kind: word} for word in words]
-        yield {"type": "content_block_start", "index": index, "content_block": block | empty}
+        empty, deltas = in_deltas(block, piece)
+        yield {"type": "content_block_start", "index": index, "content_block": empty}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
     stop = {"stop_reason": message["stop_reason"]}
@@ -150,6 +174,8 @@ class Exchange(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
+        if self.path == "/refusals":
+            return self.answer(200, list(self.server.refusals))
         self.answer(200, [json.loads(raw) for raw in list(self.server.requests)] if self.path == "/requests" else {})
 
     def do_POST(self):
@@ -163,6 +189,9 @@ class Exchange(BaseHTTPRequestHandler):
         if self.path.partition("?")[0] != "/v1/messages":
             return self.answer(404, error_body(404))
         self.server.requests.append(raw)
+        if refusal := api_rules.refusal_of(raw):
+            self.server.refusals.append(refusal.message)
+            return self.answer(refusal.status, error_body(refusal.status, refusal.message))
         request = json.loads(raw)
         step = self.server.step_for(request)
         if status := step.get("status"):
@@ -186,8 +215,8 @@ class Exchange(BaseHTTPRequestHandler):
     def stream(self, message, step):
         self.begin(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
         deltas = 0
-        for event in stream_of(message):
-            if event["type"] == "content_block_delta":
+        for event in stream_of(message, step.get("piece")):
+            if event["type"] == "content_block_delta" and event["delta"]["type"] != "signature_delta":
                 if deltas == step.get("cut"):
                     time.sleep(0.15)  # for the engine to read what came before
                     raise ConnectionAbortedError
