@@ -10,6 +10,7 @@ from tests.support.offline import offline_model
 from tests.support.offline_model import script, tool
 
 MARKED = {"cache_control": {"type": "ephemeral"}}
+NOTE = {"role": "system", "content": "Be brief."}
 THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": "AA=="}
 CALL = {"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {"command": "echo 🌱"}}
 RESULT = {"type": "tool_result", "tool_use_id": "toolu_1", "content": ""}
@@ -46,6 +47,7 @@ def with_marks(in_messages):
 SOUND = [
     request(user(), assistant(THOUGHT, text(), CALL), user(RESULT, text()), system="Be brief."),
     request(user(text(r"The escape \ud83d, spelt out."))),
+    request(user(), NOTE),
     with_marks(2),
     with_budget(1024),
     with_budget(1999),
@@ -58,6 +60,7 @@ BROKEN = [
     (api_rules.first_message_not_the_users, request(assistant(text()), user())),
     (api_rules.first_message_not_the_users, request(messages=[])),
     (api_rules.last_message_not_the_users, request(user(), assistant(text()))),
+    (api_rules.last_message_not_the_users, request(user(), assistant(text()), NOTE)),
     (api_rules.call_without_result, request(user(), assistant(CALL), user())),
     (api_rules.call_without_result, request(user(), assistant(CALL, CALL | {"id": "toolu_2"}), user(RESULT))),
     (api_rules.result_without_call, request(user(RESULT))),

@@ -68,7 +68,9 @@ def first_message_not_the_users(request):
 
 
 def last_message_not_the_users(request):
-    if request["messages"] and request["messages"][-1]["role"] != "user":
+    """Newer models take system messages after the user's, and the engine sends them its notes that way."""
+    speakers = [message["role"] for message in request["messages"] if message["role"] != "system"]
+    if speakers and speakers[-1] != "user":
         yield "messages: the conversation must end with a user message"
 
 
