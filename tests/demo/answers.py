@@ -13,6 +13,8 @@ CANNOT = "I am a scripted stand-in, not a real model, so I cannot answer that. I
     "\n".join(f"- {question}" for question in QUESTIONS),
     "For any other, set ANTHROPIC_API_KEY and use `make run`.",
 )
+NOT_AS_ASKED = 'I am a scripted stand-in, so this is about the sample question "{}", not about what you asked.\n\n'
+NO_JSON = 'I am a scripted stand-in. The nearest question that I know is "{}", and I give JSON only for those words.'
 
 RANK_STORES = """\
 awk -F, 'NR==FNR {name[$1]=$2} $1~/^2026-03/ {sum[name[$2]]+=$5} END {for (s in sum) printf "%.2f %s\\n", sum[s], s}' \
@@ -91,11 +93,30 @@ def chart(outputs):
 
 
 BEST = "best|top|most|highest"
-ANSWERS = [
-    (("chart|plot|graph", "revenue|sales"), chart),
-    ((BEST, "store|shop", "march"), best_store),
-    ((BEST, "categor", "weekend"), best_category),
-]
+KEYWORDS = {
+    CHART: ("chart|plot|graph", "revenue|sales"),
+    MARCH: (BEST, "store|shop", "march"),
+    WEEKENDS: (BEST, "categor", "weekend"),
+}
+ANSWERS = {CHART: chart, MARCH: best_store, WEEKENDS: best_category}
+ASSENT = re.compile(r"(\W*\b(go|yes|ok|okay)\b( +(ahead|on|please))*)+\W*", re.I)
+
+
+def nearest_sample(prompt):
+    matching = (sample for sample, words in KEYWORDS.items() if all(re.search(each, prompt, re.I) for each in words))
+    return next(matching, None)
+
+
+def plainly(question):
+    return "".join(question.casefold().split()).rstrip(".?!…")
+
+
+def question_in(prompts):
+    """A yes stands for the question before it. Whatever follows the yes is part of what is asked."""
+    *earlier, prompt = prompts
+    if earlier and not nearest_sample(prompt) and (assent := ASSENT.match(prompt)):
+        return f"{earlier[-1]} {prompt[assent.end() :]}"
+    return prompt
 
 
 def text_of(result):
@@ -121,12 +142,20 @@ def reply(conversation):
 
 
 def next_step(conversation):
-    *earlier, prompt = conversation.prompts
-    if earlier and re.match(r"\W*(go|yes|ok)\b", prompt, re.I):
-        prompt = earlier[-1]
-    answer = next((answer for words, answer in ANSWERS if all(re.search(each, prompt, re.I) for each in words)), None)
-    if answer is None:
+    question = question_in(conversation.prompts)
+    sample = nearest_sample(question)
+    if sample is None:
         return {"text": "Then I will leave it." if "said no" in conversation.note else CANNOT}
+    step = step_towards(ANSWERS[sample], conversation)
+    if plainly(question) == plainly(sample):
+        return step
+    if "StructuredOutput" in conversation.tools:  # a program reads `output` alone, and would miss a notice
+        return {"text": NO_JSON.format(sample)}
+    # On every step, because `reply` is only the last one, and an approval can make any of them the last.
+    return step | {"text": NOT_AS_ASKED.format(sample) + step["text"]}
+
+
+def step_towards(answer, conversation):
     if "plan" in conversation.note:
         return {"text": PLAN}
     returned = [step[0] for step in conversation.results]
