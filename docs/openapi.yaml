@@ -4,7 +4,8 @@ info:
   version: 0.2.0
   description: >-
     A data analyst that streams its work as server-sent events. Later releases only add routes, events, fields and
-    codes, so ignore those that you do not know. A method that a route does not take gets a 405 Refusal.
+    codes, so ignore those that you do not know. A set that can grow is a plain string here, and its examples are all
+    of today's values. A method that a route does not take gets a 405 Refusal.
 servers:
   - url: http://localhost:8000
 security:
@@ -31,13 +32,15 @@ paths:
       responses:
         "200":
           description: >-
-            A stream of frames, each `data: ` and one Event, that ends with exactly one complete or one error.
-            Frames that begin with a colon are keep-alives. With stream false, the complete event alone.
+            With stream false, the complete event alone. Otherwise a stream of frames, each `data: ` and one Event,
+            that ends with exactly one complete or one error. Frames that begin with a colon are keep-alives.
           content:
-            text/event-stream:
-              schema: {$ref: "#/components/schemas/Event"}
+            # First, because some generators read only the first.
             application/json:
               schema: {$ref: "#/components/schemas/Complete"}
+            text/event-stream:
+              schema: {type: string}
+              x-itemSchema: {$ref: "#/components/schemas/Event"}
         "202":
           description: With detach true and stream false, the turn has begun.
           content:
@@ -123,7 +126,8 @@ paths:
           description: The frames of POST /chat, each with an id line first.
           content:
             text/event-stream:
-              schema: {$ref: "#/components/schemas/Event"}
+              schema: {type: string}
+              x-itemSchema: {$ref: "#/components/schemas/Event"}
         "204": {description: Last-Event-ID is the ending's.}
         "401": {$ref: "#/components/responses/Refusal"}
         "403": {$ref: "#/components/responses/Refusal"}
@@ -171,7 +175,7 @@ paths:
       - name: path
         in: path
         required: true
-        description: Relative to the workspace. It may hold slashes, and no part of it may begin with a dot.
+        description: Relative to the workspace. Its slashes may be sent as %2F. No part of it may begin with a dot.
         schema: {type: string}
       - {name: If-Match, in: header, schema: {type: string}}
       - {name: If-None-Match, in: header, schema: {type: string}}
@@ -196,7 +200,8 @@ paths:
         required: true
         description: The file's bytes, not a form.
         content:
-          application/octet-stream: {}
+          application/octet-stream:
+            schema: {type: string, format: binary}
       responses:
         "201": {description: Created. ETag names the new version.}
         "204": {description: Replaced. ETag names the new version.}
@@ -259,12 +264,15 @@ components:
         application/json:
           schema: {$ref: "#/components/schemas/Refusal"}
     Bytes:
-      description: The file, or the range asked for.
+      description: The file, or the range asked for. Its Content-Type follows its name.
       headers:
         ETag:
           schema: {type: string}
       content:
-        "*/*": {}
+        application/octet-stream:
+          schema: {type: string, format: binary}
+        "*/*":
+          schema: {type: string, format: binary}
     Health:
       description: 503 when there is a problem.
       content:
@@ -273,25 +281,34 @@ components:
 
   schemas:
     Question:
+      description: It needs a message, or approve with a session_id.
       type: object
-      anyOf:
-        - required: [message]
-        - required: [approve, session_id]
+      required: [stream]
       additionalProperties: false
       properties:
         message: {type: [string, "null"], minLength: 1, description: Not blank.}
         session_id: {type: [string, "null"], format: uuid, description: Continues that conversation.}
-        stream: {type: [boolean, "null"], default: true}
-        detach: {type: [boolean, "null"], default: false, description: The turn goes on if its client leaves.}
+        stream:
+          type: boolean
+          description: >-
+            False gives the ending alone, as JSON. The server takes an absent or null one as true. It is required
+            here so that a generated client, which reads JSON, does not pay for a stream that it cannot parse.
+        detach: {type: [boolean, "null"], description: "If true, the turn goes on if its client leaves."}
         mode:
-          enum: [auto, approve, plan, null]
+          oneOf:
+            - $ref: "#/components/schemas/Mode"
+            - type: "null"
           description: For this turn. The default is auto, or approve while an approval is pending.
         approve: {type: [string, "null"], description: A yes to the pending approval_id. In place of message.}
-        output_schema: {type: [object, "null"], description: A JSON Schema of an object. At most 64 KB.}
+        output_schema:
+          type: [object, "null"]
+          additionalProperties: true
+          description: A JSON Schema of an object. At most 64 KB.
         max_budget_usd: {type: [number, "null"], exclusiveMinimum: 0, description: At most the server's own.}
+    Mode: {type: string, enum: [auto, approve, plan]}
 
     Event:
-      oneOf:
+      anyOf:
         - $ref: "#/components/schemas/SessionStart"
         - $ref: "#/components/schemas/TextDelta"
         - $ref: "#/components/schemas/ThinkingDelta"
@@ -305,6 +322,12 @@ components:
         - $ref: "#/components/schemas/PlanProposed"
         - $ref: "#/components/schemas/Complete"
         - $ref: "#/components/schemas/Error"
+        - $ref: "#/components/schemas/LaterEvent"
+    LaterEvent:
+      description: An event that a later release adds. Ignore it.
+      # With no properties, so that TypeScript still tells the known events apart by their type.
+      type: object
+      required: [type]
     SessionStart:
       description: The turn began. Once, first.
       type: object
@@ -334,7 +357,10 @@ components:
         type: {const: tool_use_start}
         tool_id: {type: string}
         tool_name: {type: string}
-        tool_input: {type: object, description: Long strings in it are clipped in a stream and whole in history.}
+        tool_input:
+          type: object
+          additionalProperties: true
+          description: Long strings in it are clipped in a stream and whole in history.
     ToolResult:
       description: A tool came back.
       type: object
@@ -362,7 +388,7 @@ components:
       properties:
         type: {const: artifact_update}
         path: {type: string}
-        kind: {enum: [image, markdown, file]}
+        kind: {type: string, examples: [image, markdown, file]}
         size: {type: integer, minimum: 0}
     ArtifactRemoved:
       description: A workspace file that was there is gone.
@@ -386,7 +412,7 @@ components:
         approval_id: {type: string}
         tool_id: {type: string}
         tool_name: {type: string}
-        tool_input: {type: object, description: Whole.}
+        tool_input: {type: object, additionalProperties: true, description: Whole.}
     Approval:
       description: The pending approval_request.
       type: object
@@ -395,7 +421,7 @@ components:
         approval_id: {type: string}
         tool_id: {type: string}
         tool_name: {type: string}
-        tool_input: {type: object}
+        tool_input: {type: object, additionalProperties: true}
     PlanProposed:
       description: The plan, which is also the reply. Just before complete.
       type: object
@@ -431,7 +457,7 @@ components:
         total_cost_usd: {type: number, minimum: 0}
         duration_ms: {type: integer, minimum: 0}
         approval: {$ref: "#/components/schemas/Approval"}
-        output: {type: object, description: Valid against output_schema.}
+        output: {type: object, additionalProperties: true, description: Valid against output_schema.}
     Error:
       description: The turn failed. It has a session_id if it had begun.
       type: object
@@ -439,9 +465,10 @@ components:
       properties:
         type: {const: error}
         code:
-          enum: [workspace_missing, model_auth, model_unavailable, model_error, max_steps, max_budget, timeout,
-                 engine_failed, shutting_down, stopped, too_large, bad_schema, bad_output, disk_full, client_left, busy,
-                 stale_approval]
+          type: string
+          examples: [workspace_missing, model_auth, model_unavailable, model_error, max_steps, max_budget, timeout,
+                     engine_failed, shutting_down, stopped, too_large, bad_schema, bad_output, disk_full, client_left,
+                     busy, stale_approval]
         message: {type: string}
         session_id: {type: string, format: uuid}
         files: {type: array, items: {type: string}}
@@ -453,9 +480,10 @@ components:
       properties:
         type: {const: error}
         code:
-          enum: [bad_json, unauthorized, forbidden, not_found, bad_method, session_busy, too_large, bad_upload, invalid,
-                 internal_error, busy, shutting_down, workspace_missing, disk_full, timeout, not_running,
-                 stale_approval, changed, bad_schema]
+          type: string
+          examples: [bad_json, unauthorized, forbidden, not_found, bad_method, session_busy, too_large, bad_upload,
+                     invalid, internal_error, busy, shutting_down, workspace_missing, disk_full, timeout, not_running,
+                     stale_approval, changed, bad_schema]
         message: {type: string}
     Sessions:
       type: object

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import get_args
 
 import jsonschema
+import pytest
 import yaml
 
 import service
@@ -14,15 +15,17 @@ from tests.support.offline_model import TOO_LONG, bash, script, tool
 
 SPEC = yaml.safe_load((PROJECT / "docs/openapi.yaml").read_text())
 SCHEMAS = SPEC["components"]["schemas"]
+LATER_EVENT = {"$ref": "#/components/schemas/LaterEvent"}
 
 
 def closed(part):
-    """The spec leaves room for later fields. Today's answers must have none that it omits."""
+    """The spec leaves room for later fields, values and events. Today's answers must have none that it omits."""
+    if isinstance(part, list):
+        return [closed(each) for each in part if each != LATER_EVENT]
     if not isinstance(part, dict):
         return part
-    return {key: closed(value) for key, value in part.items()} | (
-        {"additionalProperties": False} if "properties" in part else {}
-    )
+    shut = {"enum" if key == "examples" else key: closed(value) for key, value in part.items()}
+    return shut | ({"additionalProperties": False} if "properties" in part else {})
 
 
 def validate(value, schema):
@@ -49,10 +52,10 @@ def test_every_kind_of_event_validates(server):
         story = server.chat(script(*steps), session_id=session_id, **fields_)
         session_id, events = story.session_id, events + story.events
     validate(server.call("GET", f"/sessions/{session_id}").json(), {"$ref": "#/components/schemas/Session"})
-    schema = documented("/chat", "POST", 200)["content"]["text/event-stream"]["schema"]
+    schema = documented("/chat", "POST", 200)["content"]["text/event-stream"]["x-itemSchema"]
     for event in events:
         validate(event, schema)
-    assert len({event["type"] for event in events}) == len(SCHEMAS["Event"]["oneOf"])
+    assert len({event["type"] for event in events}) == len(closed(SCHEMAS["Event"])["anyOf"])
 
 
 def test_every_routes_answers_validate(server):
@@ -63,7 +66,7 @@ def test_every_routes_answers_validate(server):
         (409, "DELETE", f"/sessions/{running}"),
         (200, "POST", f"/sessions/{running}/stop"),
         (409, "POST", f"/sessions/{running}/stop"),
-        (409, "POST", "/chat", {"session_id": running, "approve": "x"}),
+        (409, "POST", "/chat", {"session_id": running, "approve": "x", "stream": True}),
         (422, "POST", "/chat", {"message": "hi", "stream": False, "output_schema": {"type": "object", "odd": 1}}),
         (200, "GET", f"/sessions/{running}/events"),
         (200, "GET", f"/sessions/{running}"),
@@ -74,7 +77,7 @@ def test_every_routes_answers_validate(server):
         (424, "POST", "/chat", {"message": script({"status": 400}), "stream": False}),
         (400, "POST", "/chat", "{"),
         (403, "POST", "/chat", "{}", {"Origin": "https://other.example"}),
-        (404, "POST", "/chat", {"message": "hi", "session_id": unknown}),
+        (404, "POST", "/chat", {"message": "hi", "session_id": unknown, "stream": True}),
         (413, "POST", "/chat", " " * (service.MAX_BODY_BYTES + 1)),
         (422, "POST", "/chat", "{}"),
         (201, "PUT", "/files/openapi.txt", "one"),
@@ -110,9 +113,24 @@ def test_every_routes_answers_validate(server):
     }
 
 
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"type": "later"},
+        {"type": "compacting", "later": 1},
+        {"type": "error", "code": "later", "message": "Later."},
+        {"type": "artifact_update", "path": "a", "kind": "later", "size": 1},
+    ],
+)
+def test_a_later_release_fits_the_spec_but_not_these_tests(event):
+    jsonschema.validate(event, SCHEMAS["Event"] | {"components": SPEC["components"]})
+    with pytest.raises(jsonschema.ValidationError):
+        validate(event, {"$ref": "#/components/schemas/Event"})
+
+
 def test_the_pages_name_every_code_and_setting():
     codes = {*service.STATUSES, *get_args(translator.Code)}
-    assert codes == {code for name in ("Error", "Refusal") for code in SCHEMAS[name]["properties"]["code"]["enum"]}
+    assert codes == {code for name in ("Error", "Refusal") for code in SCHEMAS[name]["properties"]["code"]["examples"]}
     assert codes <= set(re.findall(r"`(\w+)`", (PROJECT / "docs/api.md").read_text()))
     rows = re.findall(r"^\| `ANALYST_(\w+)`", (PROJECT / "docs/deploy.md").read_text(), re.MULTILINE)
     assert set(rows) == {each.name.upper() for each in fields(service.Settings)}
