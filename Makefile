@@ -2,7 +2,7 @@ PYTHON ?= python3
 PORT ?= 8000
 BIN = .venv/bin
 
-.PHONY: install run demo test lint eval soak load bench installs container
+.PHONY: install run demo test lint eval soak load bench installs client container
 
 install: .venv/has-analysis .venv/has-test
 
@@ -34,6 +34,9 @@ bench: install
 
 installs: install
 	$(BIN)/python -m tests.tools.installs
+
+client: .venv/has-test .venv/has-client
+	$(BIN)/python -m tests.tools.generated_client
 
 container:
 	tests/tools/container.sh
