@@ -1,7 +1,7 @@
 openapi: 3.1.0
 info:
   title: analyst-stream
-  version: 0.2.0
+  version: 0.3.0
   description: >-
     A data analyst that streams its work as server-sent events. Later releases only add routes, events, fields and
     codes, so ignore those that you do not know. A set that can grow is a plain string here, and its examples are all
@@ -21,7 +21,9 @@ paths:
       parameters:
         - name: Idempotency-Key
           in: header
-          description: The turn goes on if its client leaves, and a request with the same key and fields joins it.
+          description: >-
+            The turn goes on if its client leaves, and a request with the same key and fields joins it. The key holds
+            on every replica and across a restart, while its turn runs and for ANALYST_KEY_SECONDS after its ending.
           schema: {type: string, minLength: 1, maxLength: 255}
       requestBody:
         required: true
@@ -55,7 +57,9 @@ paths:
         "413": {$ref: "#/components/responses/Refusal"}
         "422": {$ref: "#/components/responses/Refusal"}
         "424":
-          description: With stream false, the turn began and then failed, or was stopped.
+          description: >-
+            With stream false, the turn began and then failed, or was stopped or interrupted. The code is bad_schema
+            if it was the model API that refused output_schema.
           content:
             application/json:
               schema: {$ref: "#/components/schemas/Error"}
@@ -112,6 +116,7 @@ paths:
         "403": {$ref: "#/components/responses/Refusal"}
         "404": {$ref: "#/components/responses/Refusal"}
         "409": {$ref: "#/components/responses/Refusal"}
+        "503": {$ref: "#/components/responses/Refusal"}
 
   /sessions/{id}/events:
     parameters:
@@ -152,6 +157,7 @@ paths:
         "403": {$ref: "#/components/responses/Refusal"}
         "404": {$ref: "#/components/responses/Refusal"}
         "409": {$ref: "#/components/responses/Refusal"}
+        "507": {$ref: "#/components/responses/Refusal"}
 
   /files:
     get:
@@ -179,6 +185,7 @@ paths:
         schema: {type: string}
       - {name: If-Match, in: header, schema: {type: string}}
       - {name: If-None-Match, in: header, schema: {type: string}}
+      - {name: If-Unmodified-Since, in: header, description: An HTTP date., schema: {type: string}}
     get:
       operationId: downloadFile
       summary: Download a file
@@ -198,13 +205,16 @@ paths:
       summary: Upload a file
       requestBody:
         required: true
-        description: The file's bytes, not a form.
+        description: >-
+          All of the file's bytes, as they are to be stored. A Content-Range gets 400. A form gets 415, and so does a
+          Content-Encoding, unless it is identity, or gzip for a name that ends in .gz.
         content:
           application/octet-stream:
             schema: {type: string, format: binary}
       responses:
         "201": {description: Created. ETag names the new version.}
         "204": {description: Replaced. ETag names the new version.}
+        "400": {$ref: "#/components/responses/Refusal"}
         "401": {$ref: "#/components/responses/Refusal"}
         "403": {$ref: "#/components/responses/Refusal"}
         "408": {$ref: "#/components/responses/Refusal"}
@@ -468,7 +478,7 @@ components:
           type: string
           examples: [workspace_missing, model_auth, model_unavailable, model_error, max_steps, max_budget, timeout,
                      engine_failed, shutting_down, stopped, too_large, bad_schema, bad_output, disk_full, client_left,
-                     busy, stale_approval]
+                     busy, stale_approval, interrupted, no_answer]
         message: {type: string}
         session_id: {type: string, format: uuid}
         files: {type: array, items: {type: string}}
@@ -501,7 +511,7 @@ components:
               running: {type: boolean}
     Session:
       type: object
-      required: [session_id, running, approval, files, events]
+      required: [session_id, running, approval, files, events, turns]
       properties:
         session_id: {type: string, format: uuid}
         running: {type: boolean}
@@ -518,6 +528,27 @@ components:
               - $ref: "#/components/schemas/TextDelta"
               - $ref: "#/components/schemas/ToolUseStart"
               - $ref: "#/components/schemas/ToolResult"
+        turns:
+          description: Oldest first. Those that a release before 0.3.0 ran are in events alone.
+          type: array
+          items: {$ref: "#/components/schemas/Turn"}
+    Turn:
+      type: object
+      required: [message, mode, began, first_event, ending]
+      properties:
+        message: {type: [string, "null"], description: "As it was sent, or null for a yes."}
+        mode: {type: string, examples: [auto, approve, plan], description: The one that applied.}
+        began: {type: string, format: date-time}
+        first_event:
+          type: integer
+          minimum: 0
+          description: Where the turn starts in events. It goes on to the next turn's start.
+        ending:
+          description: The event that ended its stream, or null while it runs.
+          oneOf:
+            - $ref: "#/components/schemas/Complete"
+            - $ref: "#/components/schemas/Error"
+            - type: "null"
     Files:
       type: object
       required: [files]
@@ -533,7 +564,7 @@ components:
               modified: {type: string, format: date-time}
     Health:
       type: object
-      required: [version, problem, running, waiting, idle, sandbox]
+      required: [version, problem, running, waiting, idle, sandbox, confinement]
       properties:
         version: {type: string}
         problem: {type: [string, "null"]}
@@ -541,3 +572,7 @@ components:
         waiting: {type: integer}
         idle: {type: integer}
         sandbox: {type: boolean}
+        confinement:
+          type: [string, "null"]
+          examples: [bubblewrap, landlock, null]
+          description: What confines commands, or null if nothing does.

@@ -60,6 +60,7 @@ def test_every_kind_of_event_validates(server):
 
 def test_every_routes_answers_validate(server):
     unknown = "00000000-0000-4000-8000-000000000000"
+    refused_by_the_api = {"type": "object", "properties": {"net sales": {}}}
     running = server.ask(script(bash("sleep 99")), detach=True, stream=False).finish().json()["session_id"]
     calls = [
         (202, "POST", "/chat", {"message": script(), "stream": False, "detach": True}),
@@ -75,6 +76,7 @@ def test_every_routes_answers_validate(server):
         (404, "GET", f"/sessions/{running}/events"),
         (200, "POST", "/chat", {"message": script(), "stream": False, "session_id": None}),
         (424, "POST", "/chat", {"message": script({"status": 400}), "stream": False}),
+        (424, "POST", "/chat", {"message": script(), "stream": False, "output_schema": refused_by_the_api}),
         (400, "POST", "/chat", "{"),
         (403, "POST", "/chat", "{}", {"Origin": "https://other.example"}),
         (404, "POST", "/chat", {"message": "hi", "session_id": unknown, "stream": True}),
@@ -83,6 +85,9 @@ def test_every_routes_answers_validate(server):
         (201, "PUT", "/files/openapi.txt", "one"),
         (204, "PUT", "/files/openapi.txt", "two"),
         (415, "PUT", "/files/openapi.txt", "x", {"Content-Type": "multipart/form-data"}),
+        (415, "PUT", "/files/openapi.txt", "x", {"Content-Encoding": "gzip"}),
+        (400, "PUT", "/files/openapi.txt", "x", {"Content-Range": "bytes 3-3/4"}),
+        (412, "PUT", "/files/openapi.txt", "x", {"If-Unmodified-Since": "Sat, 01 Jan 2000 00:00:00 GMT"}),
         (422, "PUT", "/files/openapi.txt", ""),
         (200, "GET", "/files/openapi.txt"),
         (304, "GET", "/files/openapi.txt", None, {"If-None-Match": "*"}),

@@ -74,6 +74,7 @@ def an_approved_call_leads_to_an_answer_that_fits_a_schema(api):
     kinds = [type(event).__name__ for event in history.events]
     assert kinds == ["UserMessage", "ToolUseStart", "ToolResult", "TextDelta"], kinds
     assert (history.events[0].text, history.approval) == (question, None)
+    assert [(turn.message, turn.ending) for turn in history.turns] == [(question, asked), (None, done)]
 
 
 def a_detached_turn_is_listed_stopped_and_read(api):
