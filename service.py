@@ -5,6 +5,8 @@ Its sections, in order:
 POST /chat              where a request comes in, and how it is answered
 Turns                   who may begin one, and `Turn`, which runs it to its one ending
 A turn's events         what its readers read
+The record              every turn on disk: finding one, keys, and the lock between replicas
+A turn's file           writing it, reading it and following it
 Refusals                what is turned away before any turn
 Reading a request       the fields of a question, and a body's limits
 Conversations           the routes under /sessions
@@ -48,11 +50,12 @@ import threading
 import time
 import unicodedata
 import uuid
+import weakref
 from array import array
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from email.utils import formatdate
@@ -60,8 +63,9 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, BinaryIO, Literal, NamedTuple, get_args
 from urllib.parse import unquote_to_bytes, urlsplit
+from weakref import WeakValueDictionary
 
 import uvicorn
 from sse_starlette.sse import AppStatus, EventSourceResponse
@@ -90,7 +94,12 @@ MAX_BODY_BYTES = 1 << 20
 KEEP_ALIVE_SECONDS = 3  # httpx gives up after 5
 COALESCE_SECONDS = 0.001  # a burst of tokens goes out in a few writes, not one each
 # For a turn that fails before it begins. Any other code is a 503, which invites a retry.
-STATUSES_BEFORE_START = {"stale_approval": 409, "bad_schema": 422, "stopped": 424}
+STATUSES_BEFORE_START = {
+    "stale_approval": 409,
+    "bad_schema": 422,
+    "stopped": 424,
+    "interrupted": 424,
+}
 UPLOAD_INSTEAD = "Upload data with PUT /files/NAME and ask about the file."
 
 
@@ -161,52 +170,100 @@ def turns_of(request: Request) -> Turns:
 # --- Turns ---
 
 QUEUE_PER_SLOT = 4  # requests that may wait, for each turn that may run
-HANDOVER_SECONDS = 0.25  # a follow-up can arrive before we notice that its sender hung up
 MAX_TURN_BYTES = 64_000_000  # no slow reader holds an engine back, so its events need a limit
 
 
+class LookUp(NamedTuple):
+    """What a follow-up found of its conversation, before it asked for the record's lock."""
+
+    session_id: str
+    latest: RecordedTurn | None
+    stored: translator.Stored | None
+    trouble: Failure | None  # which may be why nothing is stored
+
+
 class Turns:
-    """The turns in progress, and what they share."""
+    """This server's turns in progress, and what they share."""
 
     def __init__(self, settings: Settings, pool: translator.Pool) -> None:
         self.settings = settings
         self.pool = pool
         self.approvals = translator.Approvals(pool.store)
+        self.record = Record(settings.workspace, settings.key_seconds)
         self.workspace = Workspace(settings.workspace)
         self.slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
         self.running: dict[Turn, asyncio.Task[None]] = {}  # the queued ones too
-        self.kept = KeptEvents()
         self._closing = False
 
     async def begin(self, question: Question) -> TurnEvents:
         """The events of a new turn or, for a retry, of the one that its key began."""
         self._check_budget(question)
-        stored = None
-        trouble = None
-        if question.session_id and question.key not in self.kept.by_key:
-            await self.let_finish(question.session_id)
-            stored = await self.pool.look_up(question.session_id)
-            trouble = None if stored else await self.trouble()
-        # Nothing waits from here on, so two requests cannot both pass.
-        if question.key and (earlier := self.kept.by_key.get(question.key)):
-            if earlier.fingerprint != question.fingerprint():
-                raise Refusal("invalid", KEY_REUSED)
+        if earlier := self._earlier_try(question):
             return earlier
-        if question.session_id and self.turn_in(question.session_id):
-            raise Refusal("session_busy", SESSION_BUSY)
-        if question.session_id and not stored and not trouble:
-            raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
+        found = await self._look_up(question.session_id) if question.session_id else None
+        can_clash = question.session_id or question.key
+        try:
+            # Nothing waits inside this block, and no other request is in it, on any replica.
+            async with self.record.locked() if can_clash else nullcontext():
+                return self._earlier_try(question) or self._enqueue(question, found)
+        except OSError as error:
+            if error.errno in translator.OUT_OF_DESCRIPTORS:
+                raise
+            return turned_away(question, cannot_store(explained(error)))
+
+    def _earlier_try(self, question: Question) -> TurnEvents | None:
+        earlier = self.record.holder_of(question.key) if question.key else None
+        if earlier is None or earlier.head is None:
+            return None
+        if earlier.head.fingerprint != question.fingerprint():
+            raise Refusal("invalid", KEY_REUSED)
+        return self.record.events_of(earlier)
+
+    async def _look_up(self, session_id: str) -> LookUp:
+        latest = await self.record.latest_once_settled(session_id)
+        stored = await self.pool.look_up(session_id)
+        trouble = None if stored else await self.trouble()
+        return LookUp(session_id, latest, stored, trouble)
+
+    def _enqueue(self, question: Question, found: LookUp | None) -> TurnEvents:
         answer = None
-        if question.session_id and stored:
-            answer = self._answer_in(question, question.session_id, stored)
-        has_room = len(self.running) < self.settings.max_concurrency * (1 + QUEUE_PER_SLOT)
-        queue_seconds = self.settings.queue_seconds if has_room else 0
-        turn = Turn(self, question, answer)
-        self.running[turn] = asyncio.create_task(self._run(turn, queue_seconds))
-        self.kept.add(turn.events)
+        transcript_size = 0
+        if found:
+            self._check_idle(found)
+            if found.trouble:
+                return turned_away(question, found.trouble)
+            transcript_size = self.pool.store.size(found.session_id) or 0
+            if not (found.stored and transcript_size):
+                raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
+            answer = self._answer_in(question, found.session_id, found.stored)
         if self._closing:
-            turn.stop("shutting_down")
+            return turned_away(question, Failure("shutting_down"))
+        if len(self.running) >= self.settings.max_concurrency * (1 + QUEUE_PER_SLOT):
+            return turned_away(question, Failure("busy"))
+        mode = question.mode or ("approve" if answer else "auto")
+        writer = self.record.add(Head.of(question, mode, transcript_size))
+        turn = Turn(self, question, answer, writer)
+        self.running[turn] = asyncio.create_task(self._run(turn))
         return turn.events
+
+    def _check_idle(self, found: LookUp) -> None:
+        """If any turn has run since the look-up, what that found is out of date."""
+        was_running = found.latest is not None and found.latest.running
+        latest_then = found.latest.path if found.latest else None
+        latest_now = self.record.latest_path(found.session_id)
+        if was_running or latest_now not in (latest_then, None):
+            raise Refusal("session_busy", SESSION_BUSY)
+
+    async def delete(self, session_id: str) -> None:
+        found = await self._look_up(session_id)
+        if not (found.stored or found.latest):
+            raise Refusal("not_found", NO_SUCH_SESSION)
+        async with self.record.locked():
+            self._check_idle(found)
+            if found.stored:  # otherwise a transcript of that name is another workspace's
+                self.pool.store.delete(session_id)
+            await run_in_threadpool(self.record.delete, session_id)
+        await self.pool.release(session_id)
 
     def _check_budget(self, question: Question) -> None:
         most = self.settings.max_budget_usd
@@ -222,36 +279,26 @@ class Turns:
         except Failure as stale:
             raise Refusal(stale.code, stale.message) from None
 
-    async def _run(self, turn: Turn, queue_seconds: float) -> None:
+    async def _run(self, turn: Turn) -> None:
         try:
-            await turn.run(queue_seconds)
+            await turn.run()
         finally:
             del self.running[turn]
-            self.kept.keep(turn.events)
 
     def stop(self, events: TurnEvents, code: Code) -> None:
         for turn in self.running:
             if turn.events is events:
                 turn.stop(code)
 
-    def turn_in(self, session_id: str) -> Turn | None:
-        return next((turn for turn in self.running if turn.session_id == session_id), None)
-
-    async def let_finish(self, session_id: str) -> None:
-        """A turn that is only putting its engine away does not make its conversation busy."""
-        if turn := self.turn_in(session_id):
-            task = self.running[turn]
-            await asyncio.wait([task], timeout=HANDOVER_SECONDS)
-            if turn.finishing:
-                await asyncio.wait([task])
+    def runs(self, events: TurnEvents) -> bool:
+        return any(turn.events is events for turn in self.running)
 
     async def trouble(self) -> Failure | None:
         """What would make any turn fail just now."""
         if missing := self.workspace.problem():
             return Failure("workspace_missing", missing)
-        if cause := await asyncio.to_thread(self.pool.store.problem):
-            return Failure("disk_full", f"{translator.ADVICE['disk_full']} ({cause})")
-        return None
+        cause = await asyncio.to_thread(lambda: self.pool.store.problem() or self.record.problem())
+        return cannot_store(cause) if cause else None
 
     async def explain(self, failure: Failure) -> Failure:
         """An engine also fails when its folder goes, or a signal reaches our process group."""
@@ -275,11 +322,12 @@ class Turns:
 class Turn:
     """One question, from the queue to its ending, which only `run` writes."""
 
-    def __init__(self, turns: Turns, question: Question, answer: translator.Answer | None) -> None:
-        self.question = question
-        self.events = TurnEvents(question)
-        self.began = time.time()
+    def __init__(
+        self, turns: Turns, question: Question, answer: translator.Answer | None, writer: TurnWriter
+    ) -> None:
+        self.events = writer.events
         self._turns = turns
+        self._writer = writer
         self._translation = translator.Translation()
         self._artifacts = Artifacts(turns.workspace, self._publish)
         self._meter = Meter()
@@ -287,7 +335,7 @@ class Turn:
             prompt=question.message,
             session_id=question.session_id,
             answer=answer,
-            mode=question.mode or ("approve" if answer else "auto"),
+            mode=writer.head.mode,
             start_options=question.start_options(turns.settings),
             emit=self._publish,
             before_change=self._artifacts.begin,
@@ -295,8 +343,18 @@ class Turn:
         self._stop_reason: Failure | None = None
         self._working: asyncio.Task[None] | None = None
 
-    async def run(self, queue_seconds: float) -> None:
-        self._working = asyncio.create_task(self._work(queue_seconds))
+    async def run(self) -> None:
+        listening = asyncio.create_task(self._listen_for_stop())
+        try:
+            failure = await self._outcome()
+            await self._writer.trim_previous_turn()
+            self._end(failure)
+        finally:
+            listening.cancel()
+            self._writer.close()
+
+    async def _outcome(self) -> Failure | None:
+        self._working = asyncio.create_task(self._work())
         if self._stop_reason:
             self._working.cancel()
         raised = await failure_of(self._working)
@@ -305,20 +363,20 @@ class Turn:
         scan_failure = await failure_of(last_scan)
         failure = failure or scan_failure
         if failure and failure.code == "engine_failed":
-            failure = await self._turns.explain(failure)
-        self._end(failure)
+            return await self._turns.explain(failure)
+        return failure
 
-    async def _work(self, queue_seconds: float) -> None:
+    async def _work(self) -> None:
         """The part that `stop` cancels."""
         turns = self._turns
-        with deadline(queue_seconds, lambda: self.stop("busy")):
+        with deadline(turns.settings.queue_seconds, lambda: self.stop("busy")):
             await turns.slots.acquire()
         try:
             self._meter.left_queue()
             trouble = await turns.trouble()
             if self._job.answer and not trouble:
                 turns.approvals.spend(self._job.answer)
-            self.events.admit()  # even in trouble, which a stream is told of as an event
+            self._writer.admit()  # even in trouble, which a stream is told of as an event
             if trouble:
                 raise trouble
             with deadline(turns.settings.timeout_seconds, lambda: self.stop("timeout")):
@@ -326,13 +384,19 @@ class Turn:
         finally:
             turns.slots.release()
 
+    async def _listen_for_stop(self) -> None:
+        await self._writer.stop_requested()
+        self.stop("stopped")
+
     def _publish(self, event: Progress) -> None:
-        self.events.append(event)
+        self._writer.append(event)
         self._meter.count(event)
+        if event["type"] == "session_start" and not self._writer.join(event["session_id"]):
+            self.stop("disk_full")  # no replica could find it, nor know its conversation is busy
+        elif event["type"] == "tool_result":
+            self._artifacts.look()
         if self.events.size > MAX_TURN_BYTES:
             self.stop("too_large")
-        if event["type"] == "tool_result":
-            self._artifacts.look()
 
     def _end(self, failure: Failure | None) -> None:
         files = list(self._artifacts.announced)
@@ -340,22 +404,25 @@ class Turn:
             ending: Ending = self._translation.error(failure, files)
         else:
             ending = self._translation.ending(files, self._meter.worked_ms())
-        if ending["type"] == "complete":
-            self._ask_for_a_decision(ending)
-        self.events.append(ending)
-        self._meter.log_turn(self.session_id, ending, self._translation, failure)
+        if_not_stored = self._translation.error(Failure("disk_full", translator.NOT_STORED), files)
+        ending = self._writer.end(self._decision_wanted(ending), ending, if_not_stored)
+        session_id = self._translation.session_id or self._job.session_id
+        self._meter.log_turn(session_id, ending, self._translation, failure)
 
-    def _ask_for_a_decision(self, ending: translator.Complete) -> None:
+    def _decision_wanted(self, ending: Ending) -> Progress | None:
+        """The event that comes just before the ending, if a person is to decide something."""
+        if ending["type"] != "complete":
+            return None
         if "approval" in ending:
-            self.events.append({"type": "approval_request", **ending["approval"]})
-        elif self._job.mode == "plan":
+            return {"type": "approval_request", **ending["approval"]}
+        if self._job.mode == "plan":
             plan_id = str(uuid.uuid4())
-            self.events.append(
-                {"type": "plan_proposed", "plan_id": plan_id, "markdown": ending["reply"]}
-            )
+            return {"type": "plan_proposed", "plan_id": plan_id, "markdown": ending["reply"]}
+        return None
 
     def stop(self, code: Code) -> None:
         """The first reason stands, and a turn whose engine has finished cannot be stopped."""
+        self._writer.mark_as_stopping()
         if not self.finishing:
             self._stop_reason = Failure(code)
             if self._working:
@@ -366,9 +433,21 @@ class Turn:
         work_is_over = self._working is not None and self._working.done()
         return self._stop_reason is not None or self._translation.decided or work_is_over
 
-    @property
-    def session_id(self) -> str | None:
-        return self._translation.session_id or self.question.session_id
+
+def turned_away(question: Question, failure: Failure) -> TurnEvents:
+    """The events of a turn that cannot join the queue. It is logged, but not put on record."""
+    events = TurnEvents(new_turn_id())
+    if failure.code not in ("busy", "shutting_down"):  # those two are a status, even for a stream
+        events.admit()
+    nothing_said = translator.Translation()
+    ending = nothing_said.error(failure, [])
+    events.append(ending)
+    Meter().log_turn(question.session_id, ending, nothing_said, failure)
+    return events
+
+
+def cannot_store(cause: str) -> Failure:
+    return Failure("disk_full", f"{translator.ADVICE['disk_full']} ({cause})")
 
 
 class Meter:
@@ -440,22 +519,19 @@ def deadline(seconds: float, action: Callable[[], None]) -> Iterator[None]:
 # --- A turn's events ---
 
 BATCH_FRAMES = 256
-KEEP_SECONDS = 300
-KEEP_BYTES = 128_000_000
-KEY_REUSED = "That Idempotency-Key was sent with other fields. Use a new key."
 
 
 class TurnEvents:
     """A turn's events. Each reader keeps its own place, so none can affect the turn or another."""
 
-    def __init__(self, question: Question) -> None:
-        self.key = question.key
-        self.fingerprint = question.fingerprint() if question.key else None
+    def __init__(self, turn_id: str) -> None:
         self.admitted = False  # the turn left the queue with a slot
         self.start: translator.SessionStart | None = None
         self.ending: Ending | None = None
-        self._id = uuid.uuid4().hex[:12]
-        # All the frames, and where each ends. A list of them would take twice the memory.
+        # No number: a killed server's client may have had more events than reached the disk.
+        self.ending_id = f"{turn_id}-end"
+        self._turn_id = turn_id
+        # The frames before the ending, and where each ends. A list would take twice the memory.
         self._frames = bytearray()
         self._ends = array("Q", [0])
         self._changed = asyncio.Event()
@@ -465,45 +541,55 @@ class TurnEvents:
         self._changed.set()
 
     def append(self, event: Progress | Ending) -> None:
-        self._frames += frame(event)
-        self._ends.append(len(self._frames))
+        if event["type"] == "complete" or event["type"] == "error":
+            self.ending = event
+        else:
+            self._frames += frame(event)
+            self._ends.append(len(self._frames))
         if event["type"] == "session_start":
             self.start = event
-        elif event["type"] == "complete" or event["type"] == "error":
-            self.ending = event
         self._changed.set()
 
     async def read(self, place: int = 0, *, ids: bool = False) -> AsyncIterator[bytes]:
         """The frames after the first `place`, in batches, to the ending."""
 
-        def unread() -> int:
-            return self.count - place
+        def has_unread() -> bool:
+            return self.count > place
 
-        while unread() or not self.ending:
-            await self.until(unread)
-            numbers = range(place + 1, place + 1 + min(unread(), BATCH_FRAMES))
+        def with_id(event_id: str, data: bytes | bytearray) -> bytes:
+            return (f"id: {event_id}\n".encode() if ids else b"") + data
+
+        while True:
+            await self.until(has_unread)
+            numbers = range(place + 1, min(self.count, place + BATCH_FRAMES) + 1)
             place += len(numbers)
-            yield b"".join(self._frame(number, with_id=ids) for number in numbers)
-            await asyncio.sleep(0 if unread() or self.ending else COALESCE_SECONDS)
+            batch = b"".join(with_id(f"{self._turn_id}-{n}", self._frame(n)) for n in numbers)
+            if self.ending and not has_unread():
+                yield batch + with_id(self.ending_id, frame(self.ending))
+                return
+            yield batch
+            await asyncio.sleep(0 if has_unread() or self.ending else COALESCE_SECONDS)
 
-    def _frame(self, number: int, *, with_id: bool) -> bytes:
-        id_line = f"id: {self._id}-{number}\n" if with_id else ""
-        return id_line.encode() + self._frames[self._ends[number - 1] : self._ends[number]]
+    def _frame(self, number: int) -> bytearray:
+        return self._frames[self._ends[number - 1] : self._ends[number]]
 
     def place_of(self, event_id: str) -> int:
         """How many frames a reader has had. An id of another turn says nothing of this one."""
-        found = re.fullmatch(self._id + "-([0-9]{1,12})", event_id)
-        return int(found[1]) if found and int(found[1]) <= self.count else 0
+        found = re.fullmatch(self._turn_id + "-([0-9]{1,12})", event_id)
+        return int(found[1]) if found else 0
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for that, or for the ending."""
         while not (condition() or self.ending):
-            self._changed.clear()
-            await self._changed.wait()
+            await self._wait_for_more()
+
+    async def _wait_for_more(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
 
     async def ended(self) -> Ending:
-        await self.until(lambda: False)
-        assert self.ending
+        while self.ending is None:
+            await self._wait_for_more()
         return self.ending
 
     @property
@@ -514,55 +600,560 @@ class TurnEvents:
     def size(self) -> int:
         return len(self._frames)
 
-    @property
-    def memory(self) -> int:
-        """Roughly the bytes that a finished turn holds."""
-        index = self._ends.itemsize * self.count
-        parsed_ending = self.size - self._ends[-2]
-        objects = 4000
-        return self.size + index + parsed_ending + objects
 
-
-class KeptEvents:
-    """Finished turns' events, for late readers and retries. Past the cap, the oldest go first."""
-
-    def __init__(self) -> None:
-        self.latest: dict[str, TurnEvents] = {}  # by conversation
-        self.by_key: dict[str, TurnEvents] = {}  # running turns' too
-        self._expiries: dict[TurnEvents, asyncio.TimerHandle] = {}
-        self._memory = 0
-
-    def add(self, events: TurnEvents) -> None:
-        if events.key:
-            self.by_key[events.key] = events
-
-    def keep(self, events: TurnEvents) -> None:
-        if events.start is None:  # it never began, so its key is free again
-            self.by_key.pop(events.key or "", None)
-            return
-        self.latest[events.start["session_id"]] = events
-        loop = asyncio.get_running_loop()
-        self._expiries[events] = loop.call_later(KEEP_SECONDS, self._drop, events)
-        self._memory += events.memory
-        while self._memory > KEEP_BYTES and len(self._expiries) > 1:
-            self._drop(next(iter(self._expiries)))
-
-    def forget(self, session_id: str) -> None:
-        for events in list(self._expiries):
-            if events.start and events.start["session_id"] == session_id:
-                self._drop(events)
-
-    def _drop(self, events: TurnEvents) -> None:
-        self._expiries.pop(events).cancel()
-        self._memory -= events.memory
-        self.by_key.pop(events.key or "", None)
-        if events.start and self.latest.get(events.start["session_id"]) is events:
-            del self.latest[events.start["session_id"]]
+def new_turn_id() -> str:
+    return uuid.uuid4().hex[:12]
 
 
 def frame(event: Progress | Ending) -> bytes:
     # ASCII, because some clients split lines at U+2028 and a lone surrogate has no UTF-8.
     return b"data: %s\n\n" % json.dumps(event).encode()
+
+
+# --- The record ---
+# Every turn is a file, which all replicas can read. It has up to three names, which are hard links:
+#
+#   running/<turn id>      while it runs; beside it, <turn id>.stop asks for it to be stopped
+#   <session id>/<number>  its place in its conversation, from 1
+#   keys/<digest of key>   for retries
+#
+# Its writer holds a lock on it, and the kernel frees that if the writer dies. So a locked file is a
+# running turn, and a free one with no ending was interrupted. Whoever gives a turn a key or a place
+# in an existing conversation, or takes one away, holds the lock on the file named `lock`.
+
+HANDOVER_SECONDS = 0.25  # a follow-up can arrive before we notice that its sender hung up
+STOPPING_SECONDS = 10  # far longer than a stopped turn takes to put its engine away
+ORPHAN_SECONDS = 1.5  # a killed server's engine goes on writing for about 0.6 s
+SWEEP_SECONDS = 60
+KEY_REUSED = "That Idempotency-Key was sent with other fields. Use a new key."
+RECORD_BUSY = "Another replica is holding the record of turns. Try again shortly."
+# What a volume answers if it has no locks or no hard links.
+UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
+
+
+class Record:
+    """The turns of one workspace's conversations, on every replica."""
+
+    def __init__(self, workspace: Path, key_seconds: float) -> None:
+        self._workspace = workspace
+        self._key_seconds = key_seconds
+        self._volume_is_fit = False
+        # By turn id, while anybody writes or reads it, so that its readers share one copy.
+        self._in_memory: WeakValueDictionary[str, TurnEvents] = WeakValueDictionary()
+
+    def _folder(self) -> Path:
+        # Found afresh each time, because the workspace's path may be a link that is moved.
+        workspace = digest(os.path.realpath(self._workspace))[:16]
+        return translator.config_dir() / "analyst-stream" / workspace
+
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        with open(create_file(self._folder() / "lock"), "wb") as lock:
+            await take_lock(lock.fileno(), RECORD_BUSY)
+            yield
+
+    def add(self, head: Head) -> TurnWriter:
+        writer = TurnWriter(self._folder(), head)
+        self._in_memory[head.id] = writer.events
+        return writer
+
+    def latest_path(self, session_id: str) -> Path | None:
+        conversation = self._folder() / session_id
+        numbers = turn_numbers(conversation)
+        return conversation / str(numbers[-1]) if numbers else None
+
+    def latest(self, session_id: str) -> RecordedTurn | None:
+        path = self.latest_path(session_id)
+        return RecordedTurn.read(path) if path else None
+
+    async def latest_once_settled(self, session_id: str) -> RecordedTurn | None:
+        """A turn that is only putting its engine away does not make its conversation busy."""
+        began = time.monotonic()
+        latest = self.latest(session_id)
+        while latest and latest.running:
+            stopping = latest.head and stop_marker(self._folder(), latest.head).exists()
+            if time.monotonic() - began > (STOPPING_SECONDS if stopping else HANDOVER_SECONDS):
+                return latest
+            await asyncio.sleep(LOCK_POLL_SECONDS)
+            latest = self.latest(session_id)
+        if latest and latest.ending and latest.ending.get("code") == "interrupted":
+            await asyncio.sleep(ORPHAN_SECONDS)  # nothing says how long ago that was
+        return latest
+
+    def turns(self, session_id: str) -> list[RecordedTurn]:
+        conversation = self._folder() / session_id
+        paths = (conversation / str(number) for number in turn_numbers(conversation))
+        return list(filter(None, map(RecordedTurn.read, paths)))
+
+    def running(self) -> list[RecordedTurn]:
+        turns = map(RecordedTurn.read, files_in(self._folder() / "running"))
+        return [turn for turn in turns if turn and turn.running]
+
+    def holder_of(self, key: str) -> RecordedTurn | None:
+        turn = RecordedTurn.read(self._folder() / "keys" / digest(key))
+        return turn if turn and self._holds_its_key(turn) else None
+
+    def _holds_its_key(self, turn: RecordedTurn) -> bool:
+        is_recent = time.time() - turn.modified < self._key_seconds
+        return turn.running or (turn.start is not None and is_recent)
+
+    def events_of(self, turn: RecordedTurn) -> TurnEvents | None:
+        """None if its file is damaged, or has just gone."""
+        if turn.head is None:
+            return None
+        events = self._in_memory.get(turn.head.id) or FollowedEvents.open(turn.path, turn.head)
+        if events:
+            self._in_memory[turn.head.id] = events
+        return events
+
+    def request_stop(self, head: Head) -> None:
+        stop_marker(self._folder(), head).touch()
+
+    def delete(self, session_id: str) -> None:
+        """Under the lock."""
+        folder = self._folder()
+        for head in filter(None, (turn.head for turn in self.turns(session_id))):
+            (folder / "running" / head.id).unlink(missing_ok=True)
+            holder = RecordedTurn.read(folder / "keys" / head.key) if head.key else None
+            if holder and holder.head == head:  # a later turn may have the key by now
+                holder.path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder / session_id)
+
+    async def sweep(self) -> None:
+        """Remove the keys that have expired, and what killed servers left in running/."""
+        while True:
+            with suppress(OSError, Refusal):  # the next round tries again
+                for path in await run_in_threadpool(self._old_files):
+                    async with self.locked():
+                        self._remove_if_unused(path)
+                    await asyncio.sleep(0)
+            await asyncio.sleep(SWEEP_SECONDS)
+
+    def _old_files(self) -> list[Path]:
+        old = []
+        for name, seconds in (("keys", self._key_seconds), ("running", SWEEP_SECONDS)):
+            for path in files_in(self._folder() / name):
+                with suppress(FileNotFoundError):
+                    if time.time() - path.stat().st_mtime > seconds:
+                        old.append(path)
+        return old
+
+    def _remove_if_unused(self, path: Path) -> None:
+        turn = RecordedTurn.read(path)
+        if turn and not (self._holds_its_key(turn) if path.parent.name == "keys" else turn.running):
+            path.unlink(missing_ok=True)
+
+    def problem(self) -> str | None:
+        """Why the volume cannot hold a record. Once it has passed, it is not tried again."""
+        if self._volume_is_fit:
+            return None
+        probe = self._folder() / "running" / f"probe-{new_turn_id()}"
+        link = probe.with_suffix(".link")
+        try:
+            with open(create_file(probe), "wb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                os.link(probe, link)
+            self._volume_is_fit = True
+        except OSError as error:
+            if error.errno not in translator.OUT_OF_DESCRIPTORS:
+                return explained(error)
+        finally:
+            remove_files(probe, link)
+        return None
+
+
+def explained(error: OSError) -> str:
+    if error.errno in UNSUPPORTED:
+        return f"{error.strerror}: the volume must support flock and hard links"
+    return str(error.strerror)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
+def stop_marker(record_folder: Path, head: Head) -> Path:
+    return record_folder / "running" / f"{head.id}.stop"
+
+
+def turn_numbers(conversation: Path) -> list[int]:
+    with translator.unless_unreadable():
+        return sorted(int(name) for name in os.listdir(conversation) if name.isdecimal())
+    return []
+
+
+def files_in(folder: Path) -> list[Path]:
+    with translator.unless_unreadable():
+        return list(folder.iterdir())
+    return []
+
+
+def create_file(path: Path) -> int:
+    """A descriptor to write to it. Only the server's user may read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+
+
+def remove_files(*paths: Path) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
+
+
+# --- A turn's file ---
+# One JSON object a line: its head, a mark once it has a slot, and then its events.
+
+RECORD_FORMAT = 3
+ADMITTED = {"type": "admitted"}
+LISTEN_SECONDS = 0.1  # between looks for a stop from another replica
+FOLLOW_SECONDS = 0.03  # between looks at another replica's turn
+FOLLOW_BYTES = 1 << 16  # read at once, so that a long turn holds up no other
+BLOCK_BYTES = 4096  # a file takes this much of the disk however short it is
+# The mode of a file whose ending did not fit on the disk. Changing a mode needs no room.
+ENDING_LOST = 0o400
+NEEDS_NEW_KEY = "This ending is kept for its Idempotency-Key, so another try needs a new key."
+
+
+@dataclass(frozen=True)
+class Head:
+    """What was asked."""
+
+    id: str
+    session_id: str | None  # None in a new conversation, whose id is in its session_start
+    message: str | None
+    mode: translator.Mode
+    began: float
+    transcript_size: int  # before the turn, which places it in the conversation's history
+    key: str | None  # a digest
+    fingerprint: str | None
+
+    @classmethod
+    def of(cls, question: Question, mode: translator.Mode, transcript_size: int) -> Head:
+        return cls(
+            id=new_turn_id(),
+            session_id=question.session_id,
+            message=question.message,
+            mode=mode,
+            began=time.time(),
+            transcript_size=transcript_size,
+            key=digest(question.key) if question.key else None,
+            fingerprint=question.fingerprint() if question.key else None,
+        )
+
+    @classmethod
+    def parse(cls, line: bytes) -> Head | None:
+        match parsed(line):
+            case {
+                "id": str(turn_id),
+                "session_id": str() | None,
+                "message": str() | None,
+                "mode": "auto" | "approve" | "plan",
+                "began": float(),
+                "transcript_size": int(),
+                "key": str() | None as key,
+                "fingerprint": str() | None,
+            } as values if f"{turn_id}{key or ''}".isalnum():  # both become names of files
+                return cls(**{each.name: values[each.name] for each in fields(cls)})
+        return None
+
+    def line(self) -> bytes:
+        return line_of({"type": "head", "format": RECORD_FORMAT, **vars(self)})
+
+    def with_advice(self, ending: Ending, *, began: bool) -> Ending:
+        if ending["type"] == "error" and began and self.key:
+            return {**ending, "message": f"{ending['message']} {NEEDS_NEW_KEY}"}
+        return ending
+
+
+class TurnWriter:
+    """Puts a turn's events in its file, and in memory for this server's readers."""
+
+    def __init__(self, record_folder: Path, head: Head) -> None:
+        self.head = head
+        self.events = TurnEvents(head.id)
+        self._record_folder = record_folder
+        self._path = record_folder / "running" / head.id
+        self._stop_marker = stop_marker(record_folder, head)
+        self._place: Path | None = None  # its name in its conversation
+        self._unwritten = bytearray(head.line())  # empty unless the disk is full
+        self._descriptor = create_file(self._path)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            self._flush()
+            if head.key:
+                self._take_key(head.key)
+            if head.session_id:
+                self._take_place(head.session_id)
+        except OSError:
+            self.close()
+            raise
+
+    def _take_key(self, key: str) -> None:
+        name = self._record_folder / "keys" / key
+        name.parent.mkdir(exist_ok=True)
+        name.unlink(missing_ok=True)  # a turn's that no longer holds it
+        os.link(self._path, name)
+
+    def _take_place(self, session_id: str) -> None:
+        conversation = self._record_folder / session_id
+        conversation.mkdir(exist_ok=True)
+        place = conversation / str(max(turn_numbers(conversation), default=0) + 1)
+        os.link(self._path, place)
+        self._place = place
+
+    def join(self, session_id: str) -> bool:
+        """Take its place in a new conversation, before any reader is told the id."""
+        if self._place is None:
+            with suppress(OSError):
+                self._take_place(session_id)
+        return self._place is not None
+
+    def admit(self) -> None:
+        self._write(line_of(ADMITTED))
+        self.events.admit()
+
+    def append(self, event: Progress) -> None:
+        self._write(line_of(event))
+        self.events.append(event)
+
+    def end(self, last_event: Progress | None, ending: Ending, if_not_stored: Ending) -> Ending:
+        """Gives the ending that the readers get, which is the one that the record will give."""
+        began = self.events.start is not None
+        ending = self.head.with_advice(ending, began=began)
+        last_lines = (line_of(last_event) if last_event else b"") + line_of(ending)
+        if self._write_all_or_none(last_lines):
+            if last_event:
+                self.events.append(last_event)
+        else:
+            with suppress(OSError):
+                os.fchmod(self._descriptor, ENDING_LOST)
+            if ending.get("code") != "disk_full":
+                ending = self.head.with_advice(if_not_stored, began=began)
+        self.events.append(ending)
+        return ending
+
+    def _write(self, lines: bytes) -> None:
+        """What does not fit is kept for the next write, so the file never has a gap."""
+        self._unwritten += lines
+        with suppress(OSError):
+            self._flush()
+
+    def _write_all_or_none(self, lines: bytes) -> bool:
+        size = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        self._write(lines)
+        if self._unwritten:
+            with suppress(OSError):
+                os.ftruncate(self._descriptor, size)
+        return not self._unwritten
+
+    def _flush(self) -> None:
+        while self._unwritten:
+            written = os.write(self._descriptor, self._unwritten)
+            del self._unwritten[:written]
+
+    async def stop_requested(self) -> None:
+        """Returns once any replica has asked for a stop."""
+        while not os.path.exists(self._stop_marker):
+            await asyncio.sleep(LISTEN_SECONDS)
+            if self.head.key:
+                # A key lasts from its file's time, which must be recent if this server is killed.
+                with suppress(OSError):
+                    os.utime(self._descriptor)
+
+    def mark_as_stopping(self) -> None:
+        with suppress(OSError):
+            self._stop_marker.touch()
+
+    async def trim_previous_turn(self) -> None:
+        """Only the latest turn can be read again, so the one before needs only its ending."""
+        if self._place and self._place.name != "1":
+            previous = self._place.with_name(str(int(self._place.name) - 1))
+            with suppress(OSError):
+                if previous.stat().st_size > BLOCK_BYTES:
+                    await asyncio.to_thread(trim, previous, self._path.with_suffix(".trimmed"))
+
+    def close(self) -> None:
+        with suppress(OSError):  # a network share can report a lost write only now
+            os.close(self._descriptor)
+        remove_files(self._path, self._stop_marker)
+
+
+def trim(path: Path, draft: Path) -> None:
+    """It is replaced and not cut, so that its key and its readers keep the whole file."""
+    turn = RecordedTurn.read(path)
+    if turn and turn.head and turn.ending:
+        kept = filter(None, (turn.start, turn.ending))
+        with open(create_file(draft), "wb") as file:
+            file.write(turn.head.line() + b"".join(map(line_of, kept)))
+        os.replace(draft, path)
+
+
+@dataclass(frozen=True)
+class RecordedTurn:
+    """A turn's file at one moment, less the events in its middle."""
+
+    path: Path
+    running: bool
+    modified: float
+    head: Head | None  # None if the file is damaged
+    start: translator.SessionStart | None
+    ending: Ending | None  # None while it runs
+
+    @classmethod
+    def read(cls, path: Path) -> RecordedTurn | None:
+        with translator.unless_unreadable(), path.open("rb") as file:
+            running = is_being_written(file.fileno())  # first: once it is not, the file is whole
+            status = os.fstat(file.fileno())
+            head = Head.parse(file.readline())
+            first_events = (parsed(file.readline()), parsed(file.readline()))
+            start = next((each for each in first_events if is_start(each)), None)
+            ending = None
+            if head and not running:
+                ending = parsed(last_line(file))
+                if not is_ending(ending):
+                    ending = missing_ending(head, start, status)
+            return cls(path, running, status.st_mtime, head, start, ending)
+        return None
+
+    @property
+    def session_id(self) -> str | None:
+        if self.start:
+            return self.start["session_id"]
+        return self.head.session_id if self.head else None
+
+
+class FollowedEvents(TurnEvents):
+    """The events of a finished turn or another replica's, read from its file as readers ask."""
+
+    def __init__(self, head: Head, descriptor: int, position: int) -> None:
+        super().__init__(head.id)
+        self._head = head
+        self._descriptor = descriptor
+        self._close = weakref.finalize(self, os.close, descriptor)  # if every reader leaves early
+        self._position = position
+        self._partial_line = bytearray()
+        self._caught_up = False
+        self._one_reader_looks = asyncio.Lock()
+
+    @classmethod
+    def open(cls, path: Path, head: Head) -> FollowedEvents | None:
+        with translator.unless_unreadable(), path.open("rb") as file:
+            if Head.parse(file.readline()) == head:
+                return cls(head, os.dup(file.fileno()), file.tell())
+        return None
+
+    async def _wait_for_more(self) -> None:
+        position = self._position
+        async with self._one_reader_looks:
+            if self.ending or self._position != position:
+                return  # another reader has looked meanwhile
+            await asyncio.sleep(FOLLOW_SECONDS if self._caught_up else 0)
+            try:
+                self._look()
+            except OSError as error:
+                self._give_up(error)
+            if self.ending:
+                self._close()
+
+    def _look(self) -> None:
+        running = is_being_written(self._descriptor)  # first: once it is not, the file is whole
+        chunk = os.pread(self._descriptor, FOLLOW_BYTES, self._position)
+        self._position += len(chunk)
+        self._caught_up = running and len(chunk) < FOLLOW_BYTES
+        self._partial_line += chunk
+        if b"\n" in chunk:
+            *lines, self._partial_line = self._partial_line.split(b"\n")
+            for line in lines:
+                self._take(parsed(line))
+        if not (chunk or running or self.ending):
+            self.append(missing_ending(self._head, self.start, os.fstat(self._descriptor)))
+
+    def _take(self, event: Any) -> None:
+        if event == ADMITTED:
+            self.admit()
+        elif is_start(event) or is_ending(event) or is_in_the_middle(event):
+            self.append(event)
+
+    def _give_up(self, error: OSError) -> None:
+        message = f"The turn's record cannot be read ({error.strerror}). Rejoin it later."
+        self.append(error_event(Failure("disk_full", message), self._head, self.start))
+
+
+def is_being_written(descriptor: int) -> bool:
+    try:
+        # A shared lock, or two who asked at once would take each other for the writer.
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    return False
+
+
+def missing_ending(
+    head: Head, start: translator.SessionStart | None, status: os.stat_result
+) -> Ending:
+    """Every reader works out the same one, so nobody has to write it."""
+    if stat.S_IMODE(status.st_mode) == ENDING_LOST:
+        failure = Failure("disk_full", translator.NOT_STORED)
+    else:
+        failure = Failure("interrupted")
+    return head.with_advice(error_event(failure, head, start), began=start is not None)
+
+
+def error_event(
+    failure: Failure, head: Head, start: translator.SessionStart | None
+) -> translator.Error:
+    error = translator.Error(type="error", code=failure.code, message=failure.message)
+    if session_id := start["session_id"] if start else head.session_id:
+        error["session_id"] = session_id
+    return error
+
+
+def is_start(event: object) -> bool:
+    match event:
+        case {"type": "session_start", "session_id": str()}:
+            return True
+    return False
+
+
+def is_ending(event: object) -> bool:
+    match event:
+        case {"type": "complete", "reply": str()} | {"type": "error", "code": str()}:
+            return True
+    return False
+
+
+def is_in_the_middle(event: object) -> bool:
+    """Of any type, since a later release may have written it."""
+    match event:
+        case {"type": str(kind)}:
+            return kind not in ("session_start", "complete", "error")
+    return False
+
+
+def line_of(value: Mapping[str, object]) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def parsed(line: bytes | bytearray) -> Any:
+    """None for a damaged line."""
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def last_line(file: BinaryIO) -> bytes:
+    """Empty if it was cut short."""
+    size = file.seek(0, os.SEEK_END)
+    reach = BLOCK_BYTES
+    while True:
+        start = file.seek(max(0, size - reach))
+        lines = file.readlines()
+        if len(lines) > 1 or start == 0:
+            return lines[-1] if lines and lines[-1].endswith(b"\n") else b""
+        reach *= 8
 
 
 # --- Refusals ---
@@ -677,7 +1268,9 @@ class Question:
     def fingerprint(self) -> str:
         """The same for a request and its retry."""
         asked = vars(replace(self, stream=True, detach=False))
-        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
+        # It is stored, so a field that a later release adds must not change it.
+        given = {name: value for name, value in asked.items() if value is not None}
+        return digest(json.dumps(given, sort_keys=True))
 
 
 def json_object(raw: bytes) -> dict[str, Any]:
@@ -824,89 +1417,126 @@ async def body_chunks(request: Request, limit: int, cure: str) -> AsyncIterator[
 
 # --- Conversations ---
 
+NOBODY_LISTENS = Response(status_code=204)
 NO_SUCH_SESSION = "No such conversation in this workspace."
 SESSION_BUSY = "That conversation has a turn running. Wait for it to end, or stop it."
 
 
 async def list_sessions(request: Request) -> Response:
-    turns = turns_of(request)
     limit = query_count(request, "limit", 50, 500)
     offset = query_count(request, "offset", 0, 10**9)
-    running = {turn.session_id: turn for turn in turns.running}
-    unsaved = [
-        translator.Summary.of(session_id, turn.question.message, turn.began)
-        for session_id, turn in running.items()
-        if session_id and turn.question.message and not turn.question.session_id
+    page = await run_in_threadpool(sessions_page, turns_of(request), limit, offset) if limit else []
+    return json_response({"sessions": page})
+
+
+def sessions_page(turns: Turns, limit: int, offset: int) -> list[dict[str, object]]:
+    running = {turn.session_id: turn.head for turn in turns.record.running()}
+    just_begun = [
+        translator.Summary.of(session_id, head.message, head.began)
+        for session_id, head in running.items()
+        if session_id and head and head.message and not head.session_id
     ]
-    store = turns.pool.store
-    newest = await run_in_threadpool(store.newest, offset + limit, unsaved) if limit else []
-    sessions = [
+    return [
         {
             "session_id": each.session_id,
             "title": each.title,
             "updated": rfc3339(each.updated),
             "running": each.session_id in running,
         }
-        for each in newest[offset:]
+        for each in turns.pool.store.newest(offset + limit, just_begun)[offset:]
     ]
-    return json_response({"sessions": sessions})
 
 
 class Session(HTTPEndpoint):
     async def get(self, request: Request) -> Response:
         turns = turns_of(request)
         session_id = session_of(request)
-        turn = turns.turn_in(session_id)
-        stored = await run_in_threadpool(turns.pool.store.read, session_id)
-        if stored:
-            events = await run_in_threadpool(stored.history)
-        elif turn and turn.question.message:  # the engine stores it a moment after session_start
-            events = [translator.UserMessage(type="user_message", text=turn.question.message)]
-        else:
-            raise Refusal("not_found", NO_SUCH_SESSION)
-        body = {
-            "session_id": session_id,
-            "running": turn is not None,
-            "approval": turns.approvals.pending(session_id, stored) if stored else None,
-            "files": sorted(await turns.workspace.scan(under(f"out/{session_id}/"))),
-            "events": events,
-        }
+        body = await run_in_threadpool(read_conversation, turns, session_id)
+        body["files"] = sorted(await turns.workspace.scan(under(f"out/{session_id}/")))
         return await run_in_threadpool(json_response, body)
 
     async def delete(self, request: Request) -> Response:
-        turns = turns_of(request)
-        session_id = session_of(request)
-        await turns.let_finish(session_id)
-        known = await turns.pool.look_up(session_id)
-        if turns.turn_in(session_id):
-            raise Refusal("session_busy", SESSION_BUSY)
-        turns.kept.forget(session_id)
-        if not known:
-            raise Refusal("not_found", NO_SUCH_SESSION)
-        await turns.pool.delete(session_id)
+        await turns_of(request).delete(session_of(request))
         return Response(status_code=204)
+
+
+def read_conversation(turns: Turns, session_id: str) -> dict[str, object]:
+    while True:
+        latest_path = turns.record.latest_path(session_id)
+        recorded = turns.record.turns(session_id)  # first, so that an ended turn is stored whole
+        stored = turns.pool.store.read(session_id)
+        if turns.record.latest_path(session_id) == latest_path:  # or it has a turn that we lack
+            break
+    latest = recorded[-1] if recorded else None
+    if not (stored or is_yet_to_be_stored(latest)):
+        raise Refusal("not_found", NO_SUCH_SESSION)
+    history = stored.history() if stored else translator.History([], [])
+    events = history.events
+    if not stored and latest and latest.running and latest.head and latest.head.message:
+        events = [translator.UserMessage(type="user_message", text=latest.head.message)]
+    return {
+        "session_id": session_id,
+        "running": latest is not None and latest.running,
+        "approval": turns.approvals.pending(session_id, stored) if stored else None,
+        "events": events,
+        "turns": [
+            {
+                "message": turn.head.message,
+                "mode": turn.head.mode,
+                "began": rfc3339(turn.head.began),
+                "first_event": history.count_before(turn.head.transcript_size),
+                "ending": turn.ending,
+            }
+            for turn in recorded
+            if turn.head
+        ],
+    }
+
+
+def is_yet_to_be_stored(latest: RecordedTurn | None) -> bool:
+    """Whether a conversation with no transcript exists all the same.
+
+    The engine writes one a moment after session_start, so a first turn can run or fail without it.
+    In any other case, somebody has removed the transcript.
+    """
+    if latest is None or latest.head is None or latest.head.session_id:
+        return False
+    return latest.ending is None or latest.ending["type"] == "error"
 
 
 async def rejoin(request: Request) -> Response:
     turns = turns_of(request)
     session_id = session_of(request)
-    turn = turns.turn_in(session_id)
-    events = turn.events if turn else turns.kept.latest.get(session_id)
+    latest = turns.record.latest(session_id)
+    exists = turns.pool.store.size(session_id) or is_yet_to_be_stored(latest)
+    events = turns.record.events_of(latest) if latest and exists else None
     if events is None:
-        fault = "This server keeps no turn with that id."
+        fault = "No turn of that conversation is on record."
         raise Refusal("not_found", f"{fault} GET /sessions lists what is stored.")
-    place = events.place_of(request.headers.get("last-event-id", ""))
-    if events.ending and place == events.count:
+    last_id = request.headers.get("last-event-id", "")
+    if last_id == events.ending_id:
         return Response(status_code=204)  # only on this does an EventSource stop reconnecting
-    return stream(events.read(place, ids=True))
+    return stream(events.read(events.place_of(last_id), ids=True))
 
 
 async def stop(request: Request) -> Response:
-    turn = turns_of(request).turn_in(session_of(request))
-    if turn is None:
-        raise Refusal("not_running", "This server is running no turn of that conversation.")
-    turn.stop("stopped")
-    return json_response(await turn.events.ended())
+    turns = turns_of(request)
+    latest = turns.record.latest(session_of(request))
+    events = turns.record.events_of(latest) if latest and latest.running else None
+    if not (latest and latest.head and events):
+        raise Refusal("not_running", "That conversation has no turn running.")
+    if turns.runs(events):
+        turns.stop(events, "stopped")
+    else:
+        try:
+            turns.record.request_stop(latest.head)
+        except OSError as error:
+            raise Refusal("disk_full", cannot_store(explained(error)).message) from None
+
+    async def its_ending() -> Response:
+        return json_response(await events.ended())
+
+    return await unless_hung_up(its_ending(), request.receive) or NOBODY_LISTENS
 
 
 def session_of(request: Request) -> str:
@@ -1831,6 +2461,7 @@ class Settings:
     shutdown_seconds: float = setting(8, number(float, zero=True))
     max_upload_bytes: int = setting(1 << 30, number(int))
     idle_seconds: float = setting(600, number(float, zero=True))
+    key_seconds: float = setting(300, number(float, zero=True))
 
     def __post_init__(self) -> None:
         """Each value is checked as a variable's text, so that code obeys the same rules."""
@@ -2057,7 +2688,10 @@ async def serving(turns: Turns, connections: Connections) -> AsyncIterator[None]
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
     # Or each full collection would walk all that was imported, and stall every stream for 70 ms.
     gc.freeze()
-    chores = [asyncio.create_task(turns.workspace.sweep())]
+    chores = [
+        asyncio.create_task(turns.workspace.sweep()),
+        asyncio.create_task(turns.record.sweep()),
+    ]
     if server := running_uvicorn():
         shut_down_on_signals(turns, server)
         chores.append(asyncio.create_task(connections.watch(server)))

@@ -88,6 +88,7 @@ Code = Literal[
     "bad_schema",
     "bad_output",
     "disk_full",
+    "interrupted",
     # Whoever asked gets these two as an HTTP status. Only other readers of the turn get an event.
     "stale_approval",
     "busy",
@@ -311,6 +312,9 @@ class Pool:
             await engine.ask(job, translation, ANSWER_SECONDS if was_idle else None)
             reusable = translation.failure is None and engine.reusable()
             return True
+        except TotalsMoved:
+            engine.abandon()
+            return False
         except ENGINE_FAULTS as error:
             if translation.session_id or not was_idle:
                 raise Failure("engine_failed", detail=repr(error)) from None
@@ -368,13 +372,7 @@ class Pool:
         engine = self._idle_in(session_id)
         if engine and not engine.ended_on_deferred_call:
             return Stored()  # nothing waits for an answer, so the transcript need not be read
-        stored = await asyncio.to_thread(self.store.read, session_id)
-        deleted_meanwhile = not self.store.size(session_id)
-        return None if deleted_meanwhile else stored
-
-    async def delete(self, session_id: str) -> None:
-        self.store.delete(session_id)  # first, so that no follow-up can find it meanwhile
-        await self.release(session_id)
+        return await asyncio.to_thread(self.store.read, session_id)
 
     async def release(self, session_id: str) -> None:
         """Wait until no engine is in that conversation, since one writes to it as it leaves."""
@@ -417,6 +415,7 @@ class Pool:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        remove_temp_root(self.config.workspace)  # what a killed server left
         tending = asyncio.create_task(self._tend())
         try:
             yield
@@ -489,6 +488,13 @@ TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
 class EngineError(Exception):
     """The engine misbehaved in a way that the SDK does not notice."""
+
+
+class TotalsMoved(Exception):
+    """Another replica's engine left the conversation, and wrote its totals, as this one started.
+
+    Nothing says which totals this one counts on from, so it could bill a turn for them all.
+    """
 
 
 ENGINE_FAULTS = (SdkError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
@@ -614,10 +620,15 @@ class Engine:
         if self._guard.awaits_approved_call:
             await asyncio.to_thread(self._store.bring_forward, self.session_id)
         if not self.blank:
-            self._conversation.totals = await asyncio.to_thread(self._store.totals, self.session_id)
+            self._conversation.totals = await self._stored_totals()
             self._conversation.stored_size = self._store.size(self.session_id)
         await self._process.start()
+        if not self.blank and await self._stored_totals() != self._conversation.totals:
+            raise TotalsMoved
         self.started = True
+
+    async def _stored_totals(self) -> Totals:
+        return await asyncio.to_thread(self._store.totals, self.session_id)
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
@@ -1268,6 +1279,8 @@ ADVICE: dict[Code, str] = {
     "GET /sessions/ID shows the one that is, if any.",
     "disk_full": "Conversations cannot be stored. "
     "Free some space where CLAUDE_CONFIG_DIR is, or make it writable.",
+    "interrupted": "The server was killed while it ran this turn, which may have been partly "
+    "done. Send a follow-up to go on.",
     "busy": "Every slot is taken. Try again shortly, or raise ANALYST_MAX_CONCURRENCY.",
     "client_left": "The client hung up or stopped reading.",
 }
@@ -1400,11 +1413,30 @@ class Stored:
                 call = None
         return call
 
-    def history(self) -> list[HistoryEvent]:
-        once_each = {row.id: row for row in self.rows}  # a compaction writes some rows again
-        events = [event for row in once_each.values() for event in row.events]
-        unshown = {each.get("tool_id") for each in events if each.get("tool_name") == ANSWER_TOOL}
-        return [event for event in events if event.get("tool_id") not in unshown]
+    def history(self) -> History:
+        history = History([], [])
+        seen_rows: set[str | None] = set()
+        answer_calls: set[object] = set()  # which a stream does not show either
+        for row in self.rows:
+            if row.id in seen_rows:  # a compaction writes some rows again
+                continue
+            seen_rows.add(row.id)
+            for event in row.events:
+                if event.get("tool_name") == ANSWER_TOOL:
+                    answer_calls.add(event.get("tool_id"))
+                if event.get("tool_id") not in answer_calls:
+                    history.events.append(event)
+                    history.offsets.append(row.offset)
+        return history
+
+
+class History(NamedTuple):
+    events: list[HistoryEvent]
+    offsets: list[int]  # where each is in the transcript
+
+    def count_before(self, transcript_size: int) -> int:
+        """How many events there were when the transcript had that size."""
+        return bisect.bisect_left(self.offsets, transcript_size)
 
 
 class Summary(NamedTuple):
@@ -1645,6 +1677,7 @@ class Row:
 
     id: str | None
     parent_id: str | None
+    offset: int  # of its line, from where the reading began
     events: list[HistoryEvent]  # what a client may see of it
     time: float = 0.0  # if it has events
     question: str | None = None
@@ -1657,17 +1690,16 @@ class Row:
 
 def rows_in(lines: Iterable[bytes], mark: bytes) -> Iterator[Row]:
     """The only place that drops a damaged line, such as the half that a killed engine leaves."""
+    offset = 0
     for line in lines:
         if mark in line:
-            try:
-                row = parse_row(json.loads(line))
-            except DAMAGE:
-                continue
-            yield row
+            with suppress(*DAMAGE):
+                yield parse_row(json.loads(line), offset)
+        offset += len(line)
 
 
-def parse_row(raw: dict[str, Any]) -> Row:
-    row = Row(as_id(raw.get("uuid")), as_id(raw.get("parentUuid")), events=[])
+def parse_row(raw: dict[str, Any], offset: int) -> Row:
+    row = Row(as_id(raw.get("uuid")), as_id(raw.get("parentUuid")), offset, events=[])
     match raw:
         # The engine's own notes to the model are user messages too, but have no promptSource.
         case {"promptSource": "sdk", "message": {"content": str(text) | [{"text": str(text)}, *_]}}:
@@ -1743,6 +1775,7 @@ class Process:
         self.info: dict[str, Any] = {}
         self._connecting: asyncio.Task[None] | None = None
         self._schema_fault: str | None = None
+        self._lifeline: tuple[int, ...] = ()
 
     async def start(self) -> None:
         self.scratch.create()
@@ -1754,10 +1787,24 @@ class Process:
         if self._schema_fault and self._connecting.exception():
             raise Failure("bad_schema", f"output_schema{clip(self._schema_fault)}")
         self._connecting.result()
+        self._end_with_the_server()
         self.info = await self.client.get_server_info() or {}
         if self.client.options.sandbox and not self.info["sandbox_enabled"]:
             raise EngineError("It started without its sandbox.")
         self.scratch.note_sockets()
+
+    def _end_with_the_server(self) -> None:
+        """Left alone, a killed server's engine would finish its turn, and be paid for.
+
+        The kernel signals a pipe's owner when one end closes, which both do as this process dies.
+        """
+        pid = self._pid()
+        if pid and sys.platform == "linux":
+            self._lifeline = os.pipe()
+            for end in self._lifeline:
+                fcntl.fcntl(end, fcntl.F_SETOWN, pid)
+                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGTERM)  # on which it ends its command
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
     async def close(self, on_message: Callable[[sdk.Message], None] | None, *, kill: bool) -> None:
         """`on_message` is given if it may be in a turn, and gets what it says as it is stopped."""
@@ -1772,6 +1819,8 @@ class Process:
         with suppress(Exception):
             await self.client.disconnect()
         deadline.cancel()
+        for end in self._lifeline:
+            os.close(end)
         await asyncio.to_thread(self.scratch.remove)
 
     async def _interrupt(self, on_message: Callable[[sdk.Message], None]) -> None:

@@ -7,6 +7,7 @@ import translator
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.api_rules import SCHEMA_FAULT  # noqa: E402
 from tests.support.forkserver import forkserver  # noqa: E402
 from tests.support.lab import open_lab  # noqa: E402
 
@@ -26,6 +27,8 @@ def checked_lab(fork):
         lab.close()
         for server in lab.servers:
             assert server.has_planted_bug or "Traceback" not in server.log(), server.log()
+        refusals = lab.model.call("GET", "/refusals").json()
+        assert [each for each in refusals if not SCHEMA_FAULT.match(each)] == [], "the real API would refuse these"
 
 
 @pytest.fixture

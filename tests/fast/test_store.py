@@ -1,5 +1,6 @@
 """The list of conversations, on copies of a real transcript."""
 
+import json
 import os
 import random
 
@@ -18,7 +19,7 @@ def store(tmp_path, monkeypatch):
 
 def history(store, session_id):
     stored = store.read(session_id)
-    return stored.history() if stored else []
+    return stored.history().events if stored else []
 
 
 def test_the_order_is_that_of_the_last_messages_whatever_touched_the_files(store, tmp_path):
@@ -45,3 +46,27 @@ def test_a_transcript_cut_anywhere_gives_the_start_of_its_history(store, tmp_pat
         path.write_bytes(whole[:length])
         cut = history(store, path.stem)
         assert cut == events[: len(cut)] and bool(cut) == bool(store.read(path.stem)) == bool(store.newest(1, []))
+
+
+def damaged(value, chance):
+    """The same, with one part of it lost or of another type."""
+    if isinstance(value, dict) and value and chance.random() < 0.8:
+        name = chance.choice(sorted(value))
+        rest = {key: part for key, part in value.items() if key != name}
+        return rest if chance.random() < 0.2 else rest | {name: damaged(value[name], chance)}
+    if isinstance(value, list) and value and chance.random() < 0.8:
+        return [damaged(value[0], chance), *value[1:]]
+    return chance.choice([None, 1, "\0", [], [1], {}, {"parentUuid": []}, 1e999])
+
+
+def test_a_damaged_row_costs_only_itself(store, tmp_path):
+    path, chance = plant(tmp_path), random.Random(1)
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    events = history(store, path.stem)
+    for _ in range(600):
+        hurt = chance.randrange(len(rows))
+        lines = [json.dumps(damaged(row, chance) if row is rows[hurt] else row) for row in rows]
+        path.write_text("\n".join(lines))
+        stored = store.read(path.stem)
+        assert stored.deferred_call is None and store.totals(path.stem).tokens("inputTokens") >= 0
+        assert len(stored.history().events) >= len(events) - 1 and len(store.newest(1, [])) == 1

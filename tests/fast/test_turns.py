@@ -1,37 +1,14 @@
 """`Turn` and `Turns` on a fake pool, whose engine is a queue of SDK messages."""
 
 import asyncio
-import json
-from types import SimpleNamespace
 
 import pytest
 
 import service
-from service import Question, Refusal, Settings, Turns
-from tests.support.grammar import Story
+from service import Refusal, Settings, Turns
+from tests.support.fake_pool import FakePool, question, story
 from tests.support.messages import INIT, deltas, result, streamed
-from translator import Failure, Stored
-
-
-class FakePool:
-    def __init__(self):
-        self.messages, self.jobs, self.store = asyncio.Queue(), [], SimpleNamespace(problem=lambda: None)
-
-    def play(self, *messages):
-        for message in messages:
-            self.messages.put_nowait(message)
-
-    async def look_up(self, session_id):
-        return Stored()
-
-    async def run(self, job, translation):
-        self.jobs.append(job)
-        while not translation.decided:
-            if isinstance(message := await self.messages.get(), Exception):
-                raise message
-            for event in translation.feed(message):
-                job.emit(event)
-
+from translator import Failure
 
 pytestmark = pytest.mark.anyio
 
@@ -44,15 +21,6 @@ def pool():
 @pytest.fixture
 def turns(pool, tmp_path):
     return Turns(Settings(workspace=tmp_path, max_concurrency=1), pool)
-
-
-def question(key=None, **fields):
-    return Question.parse(json.dumps({"message": "Hi"} | fields).encode(), key)
-
-
-async def story(log):
-    frames = b"".join([batch async for batch in log.read()])
-    return Story(json.loads(frame[6:]) for frame in frames.split(b"\n\n")[:-1])
 
 
 async def test_early_late_and_stalled_readers_get_the_same_events(turns, pool):
@@ -113,21 +81,6 @@ async def test_a_flood_ends_its_turn(turns, pool, monkeypatch):
     monkeypatch.setattr(service, "MAX_TURN_BYTES", 10_000)
     pool.play(INIT, *deltas(*"x" * 1000))
     assert (await story(await turns.begin(question()))).outcome == "too_large"
-
-
-async def test_kept_turns_leave_oldest_first_and_free_their_keys(turns, pool, monkeypatch):
-    monkeypatch.setattr(service, "KEEP_BYTES", 250_000)
-    logs = [await finished(turns, pool, key, "x" * 100_000) for key in "abc"]
-    assert list(turns.kept.by_key) == ["b", "c"] and await turns.begin(question("b", stream=False)) is logs[1]
-    huge = await finished(turns, pool, "d", "x" * 300_000)
-    assert turns.kept.by_key == {"d": huge} and turns.kept.latest == {"s": huge}
-
-
-async def test_a_kept_turn_expires(turns, pool, monkeypatch):
-    monkeypatch.setattr(service, "KEEP_SECONDS", 0)
-    await finished(turns, pool, "a")
-    await asyncio.sleep(0.001)  # a later timer
-    assert not turns.kept.by_key and not turns.kept.latest
 
 
 async def test_a_turn_that_never_began_frees_its_key(turns, pool):

@@ -63,13 +63,13 @@ def test_a_deleted_conversation_stays_gone_on_every_replica_and_its_files_stay(l
     assert not lab.transcripts() and (lab.workspace / "kept").exists()
 
 
-def test_a_conversation_deleted_on_another_replica_in_mid_turn_stays_gone(lab, start):
-    one, other = (start(ANALYST_WARM_ENGINES=0) for _ in range(2))
-    exchange = one.ask(script(gate(".go")))
+def test_a_conversation_whose_transcript_is_removed_in_mid_turn_stays_gone(lab, start):
+    server = start(ANALYST_WARM_ENGINES=0)
+    exchange = server.ask(script(bash("touch .here"), gate(".go")))
     session_id = exchange.until("session_start")["session_id"]
-    eventually(lambda: other.call("DELETE", f"/sessions/{session_id}").status == 204)
+    eventually(lambda: (lab.workspace / ".here").exists() and lab.transcripts())[session_id].unlink()
     (lab.workspace / ".go").touch()
-    assert "deleted" in exchange.story().ending["message"] and not lab.transcripts()
+    assert "deleted" in exchange.story().ending["message"] and not lab.transcripts() and server.sessions() == []
 
 
 def test_a_workspace_link_that_is_briefly_missing_loses_no_conversation(lab, start):

@@ -120,3 +120,15 @@ def frozen_at_birth(connect):
         await connecting
 
     return freeze
+
+
+def waiting_for_a_flag(start):
+    """Leaves a file named `starting` in the service's folder, and waits for one named `go`."""
+
+    async def wait_first(process):
+        open("starting", "w").close()
+        while not os.path.exists("go"):
+            await asyncio.sleep(0.01)
+        await start(process)
+
+    return wait_first

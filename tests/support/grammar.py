@@ -1,11 +1,13 @@
 """The legal order of a turn's events, written down once. Every stream that the tests read passes through it."""
 
 import json
+from itertools import pairwise
 
 USAGE = {"input_tokens", "output_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"}
 MIDDLE = {"text_delta", "thinking_delta", "tool_use_start", "tool_result", "retry", "compacting"}
 MIDDLE |= {"artifact_update", "artifact_removed"}
 LAST_WORDS = {"approval_request", "plan_proposed"}  # only just before `complete`
+FROM_THE_RECORD = {"interrupted", "disk_full"}  # a reader gives these to a turn whose file has no ending
 STORED = {"user_message", "text_delta", "tool_use_start", "tool_result"}
 
 
@@ -34,7 +36,7 @@ class Story(Events):
             assert before[0] == {"type": "session_start", "session_id": self.session_id}
             self._check_middle(before[1:])
         else:
-            assert self.ending["type"] == "error" and self.session_id is None
+            assert self.ending["type"] == "error" and (self.session_id is None or self.outcome in FROM_THE_RECORD)
         if self.outcome == "complete":
             self._check_complete(last_word)
         else:
@@ -69,7 +71,10 @@ class Story(Events):
                     files[event["path"]] = None
                 case "artifact_removed":
                     files.pop(event["path"], None)
-        assert self.ending["files"] == list(files)
+        if self.outcome == "interrupted":
+            assert self.ending.keys() == {"type", "code", "message", "session_id"}
+        elif "files" in self.ending or self.outcome not in FROM_THE_RECORD:
+            assert self.ending["files"] == list(files)
 
 
 class History(Events):
@@ -80,6 +85,23 @@ class History(Events):
         self.approval, self.files = answer["approval"], answer["files"]
         self.questions = [event["text"] for event in self.of("user_message")]
         self.prose = "".join(event["text"] for event in self.of("text_delta"))
-        assert self.events[0]["type"] == "user_message" and {event["type"] for event in self.events} <= STORED
+        self.turns = answer["turns"]
+        self.endings = [turn["ending"] for turn in self.turns]
+        self.outcomes = [ending and ending.get("code", "complete") for ending in self.endings]
+        assert self.events[0]["type"] == "user_message" if self.events else "complete" not in self.outcomes
+        assert {event["type"] for event in self.events} <= STORED
         calls = [event["tool_id"] for event in self.of("tool_use_start")]
         assert len(calls) == len(set(calls)) and {event["tool_id"] for event in self.of("tool_result")} <= set(calls)
+        self._check_turns()
+
+    def _check_turns(self):
+        starts = [turn["first_event"] for turn in self.turns]
+        assert starts == sorted(starts) and all(0 <= start <= len(self.events) for start in starts)
+        assert None not in self.endings[:-1] and self.running == (self.endings[-1:] == [None])
+        for turn, (start, end) in zip(self.turns, pairwise([*starts, len(self.events)]), strict=True):
+            asked = [event["text"] for event in self.events[start:end] if event["type"] == "user_message"]
+            completed = turn["ending"] and turn["ending"]["type"] == "complete"
+            if turn["message"] is None:
+                assert asked == []
+            else:
+                assert asked == [turn["message"]] or (asked == [] and not completed)

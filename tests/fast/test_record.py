@@ -1,0 +1,231 @@
+"""The record on a bare folder. Each replica is a `Turns` on a fake pool."""
+
+import asyncio
+import errno
+import gc
+import os
+import random
+import uuid
+from unittest.mock import Mock
+
+import claude_agent_sdk as sdk
+import pytest
+
+import service
+from service import Refusal, Settings, TurnEvents, Turns
+from tests.support.fake_pool import FakePool, question, story
+from tests.support.messages import deltas, result, streamed
+from translator import Failure
+
+pytestmark = pytest.mark.anyio
+SESSION = str(uuid.UUID(int=7))
+INIT = sdk.SystemMessage("init", {"session_id": SESSION})
+FULL = OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.fixture
+def replica(tmp_path):
+    return lambda **settings: Turns(Settings(workspace=tmp_path, **settings), FakePool())
+
+
+async def begun(turns, key=None, **fields):
+    events = await turns.begin(question(key, **fields))
+    turns.pool.play(INIT)
+    await events.until(lambda: events.start)
+    return events
+
+
+def answer(turns, words="x"):
+    turns.pool.play(*deltas(*words), streamed("message_delta"), result())
+
+
+async def finished(turns, key=None, words="x", **fields):
+    events = await begun(turns, key, **fields)
+    answer(turns, words)
+    return await story(events)
+
+
+def rejoin(turns):
+    return turns.record.events_of(turns.record.latest(SESSION))
+
+
+def outcomes(turns):
+    return [turn.ending and turn.ending.get("code", "complete") for turn in turns.record.turns(SESSION)]
+
+
+async def frames(events, after=""):
+    return b"".join([batch async for batch in events.read(events.place_of(after), ids=True)])
+
+
+async def test_readers_of_another_replicas_turn_share_one_follower_and_get_the_same_frames(replica):
+    one, other = replica(), replica()
+    own = await begun(one)
+    followed = rejoin(other)
+    assert rejoin(other) is followed is not own and rejoin(one) is own
+    leaver, *readers = (asyncio.create_task(frames(followed)) for _ in range(3))
+    await followed.until(lambda: followed.start)
+    leaver.cancel()
+    answer(one, ["short", "é" * 100_000, *"x" * 1000])
+    assert await asyncio.gather(*readers) == [await frames(own)] * 2
+
+
+async def test_a_finished_turn_holds_no_memory_and_no_descriptor(replica):
+    turns = replica()
+    await finished(turns, "key")
+    gc.collect()
+    descriptors = len(os.listdir("/dev/fd"))
+    await story(rejoin(turns))
+    rejoin(turns)  # a reader who leaves at once
+    gc.collect()
+    assert len(os.listdir("/dev/fd")) == descriptors
+    assert not [
+        each
+        for each in gc.get_objects()
+        if isinstance(each, TurnEvents) and each.start == {"session_id": SESSION, "type": "session_start"}
+    ]
+
+
+async def test_a_file_cut_anywhere_gives_the_start_of_its_events_and_then_interrupted(replica):
+    whole = (await finished(replica(), words="abcdef")).events
+    path = replica().record.latest_path(SESSION)
+    content = path.read_bytes()
+    for length in random.Random(1).sample(range(content.index(b"\n"), len(content)), 40):
+        path.write_bytes(content[:length])
+        *before, ending = (await story(rejoin(replica()))).events
+        assert before == whole[: len(before)] and ending["code"] == "interrupted"
+        assert replica().record.latest(SESSION).ending == ending
+
+
+async def test_a_reader_who_had_more_than_reached_the_disk_gets_only_the_ending(replica):
+    await finished(replica())
+    events = rejoin(replica())
+    assert (await frames(events, after=events.ending_id.replace("end", "99"))).count(b"data: ") == 1
+
+
+@pytest.mark.parametrize(
+    "junk", [b"\0\xff{", b"[]", b"null", b'{"type": "session_start"}', b'{"type": 1}', b"[" * 9999]
+)
+async def test_a_damaged_line_costs_that_line_or_that_turn(replica, junk):
+    await finished(replica(), words="ab")
+    path = replica().record.latest_path(SESSION)
+    lines = path.read_bytes().split(b"\n")
+    path.write_bytes(b"\n".join([*lines[:3], junk, *lines[4:]]))
+    assert b"".join([batch async for batch in rejoin(replica()).read()]).count(b"text_delta") == 1
+    path.write_bytes(b"\n".join([junk, *lines[1:]]))
+    assert rejoin(replica()) is None
+    assert (await finished(replica(), session_id=SESSION)).outcome == "complete"
+    assert outcomes(replica()) == [None, "complete"]
+
+
+async def test_a_follower_that_cannot_read_ends_its_readers(replica, monkeypatch):
+    await finished(replica())
+    monkeypatch.setattr("os.pread", Mock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
+    assert "Stale file handle" in (await story(rejoin(replica()))).ending["message"]
+
+
+@pytest.mark.parametrize(("freed", "outcome"), [(True, "complete"), (False, "disk_full")])
+async def test_a_full_disk_leaves_no_gap_and_the_record_agrees_with_the_stream(replica, monkeypatch, freed, outcome):
+    turns = replica()
+    events = await begun(turns, mode="plan")
+    with monkeypatch.context() as full:
+        full.setattr(service.TurnWriter, "_flush", Mock(side_effect=FULL))
+        turns.pool.play(*deltas(*"kept"))
+        await events.until(lambda: events.count == 5)
+        if freed:
+            full.undo()
+        answer(turns, "")
+        seen = await story(events)
+    replayed = await story(rejoin(replica()))
+    assert (seen.prose, seen.outcome, replayed.outcome) == ("kept", outcome, outcome)
+    assert replayed.events == seen.events if freed else replayed.ending["message"] == seen.ending["message"]
+
+
+@pytest.mark.parametrize("call", ["os.link", "fcntl.flock"])
+@pytest.mark.parametrize("key", [None, "key"])
+async def test_a_volume_without_links_or_locks_is_named_before_any_turn_is_paid_for(replica, monkeypatch, call, key):
+    monkeypatch.setattr(call, Mock(side_effect=OSError(errno.EOPNOTSUPP, "Operation not supported")))
+    turns = replica()
+    ending = (await story(await turns.begin(question(key)))).ending
+    assert ending["code"] == "disk_full" and "flock and hard links" in ending["message"]
+    assert (await turns.trouble()).message == ending["message"] and turns.pool.jobs == []
+
+
+async def test_a_follow_up_that_was_overtaken_as_it_read_the_conversation_is_refused(replica):
+    slow, quick = replica(), replica()
+    await finished(quick)
+    look_up = slow.pool.look_up
+
+    async def overtaken(session_id):
+        await finished(quick, session_id=SESSION)  # it could have left an approval pending
+        return await look_up(session_id)
+
+    slow.pool.look_up = overtaken
+    with pytest.raises(Refusal, match="session_busy"):
+        await slow.begin(question(session_id=SESSION))
+
+
+async def test_a_refusal_at_the_door_leaves_nothing_and_one_in_the_queue_is_on_record(replica):
+    await finished(replica())
+    turns = replica(max_concurrency=1, queue_seconds=0.05)
+    await turns.begin(question())
+    assert (await story(await turns.begin(question("key", session_id=SESSION)))).outcome == "busy"
+    await turns.shut_down(0)
+    assert (await story(await turns.begin(question("key", session_id=SESSION)))).outcome == "shutting_down"
+    assert outcomes(turns) == ["complete", "busy"]
+
+
+async def test_an_earlier_turn_is_trimmed_and_its_key_keeps_all_of_it(replica):
+    first = await finished(replica(), "key", "x" * 1000)
+    await finished(replica(), session_id=SESSION)
+    earlier, _ = replica().record.turns(SESSION)
+    assert earlier.ending == first.ending and earlier.path.stat().st_size < 2000
+    assert (await story(await replica().begin(question("key")))).events == first.events
+
+
+async def test_a_failure_is_replayed_and_says_so_only_if_its_turn_began(replica):
+    turns = replica()
+    turns.pool.play(Failure("engine_failed"), INIT, Failure("max_steps"))
+    unbegun, failed, replayed = [await story(await turns.begin(question("key"))) for _ in range(3)]
+    assert "Idempotency-Key" not in unbegun.ending["message"] and "new key" in failed.ending["message"]
+    assert replayed.events == failed.events and len(turns.pool.jobs) == 2
+
+
+async def test_a_silent_turn_keeps_its_keys_time_recent(replica):
+    turns = replica()
+    await begun(turns, "key")
+    path = turns.record.holder_of("key").path
+    os.utime(path, (0, 0))
+    async with asyncio.timeout(20):
+        while path.stat().st_mtime == 0:
+            await asyncio.sleep(0.01)
+    assert turns.record.holder_of("key").running
+    await turns.shut_down(0)
+
+
+async def test_the_sweep_takes_old_keys_and_leftovers_but_nothing_in_use(replica, config_dir):
+    turns = replica()
+    for key in ("expired", "recent"):
+        await finished(turns, key)
+    running = await turns.begin(question("running"))
+    (folder,) = config_dir.glob("analyst-stream/*")
+    (folder / "running/left").touch()
+    for path in [*folder.glob("running/*"), folder / "keys" / service.digest("expired")]:
+        os.utime(path, (0, 0))
+    for path in turns.record._old_files():
+        turns.record._remove_if_unused(path)
+    assert set(os.listdir(folder / "keys")) == {service.digest("recent"), service.digest("running")}
+    assert os.listdir(folder / "running") == [running.ending_id.removesuffix("-end")]
+    assert outcomes(turns) == ["complete"] * 2
+    await turns.shut_down(0)
+
+
+async def test_deleting_a_conversation_frees_its_keys_but_not_one_that_has_moved_on(replica, config_dir):
+    turns = replica()
+    await finished(turns, "own")
+    await finished(turns, "moved", session_id=SESSION)
+    later = replica(key_seconds=0)
+    await later.begin(question("moved"))
+    await turns.delete(SESSION)
+    assert turns.record.holder_of("own") is None and turns.record.holder_of("moved").running
+    assert not list(config_dir.rglob(SESSION))
+    await later.shut_down(0)

@@ -1,0 +1,42 @@
+"""A pool whose engine is a queue of SDK messages, for tests of turns that start no engine."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+from service import Question
+from tests.support.grammar import Story
+from translator import Stored
+
+
+class FakePool:
+    def __init__(self):
+        self.messages, self.jobs = asyncio.Queue(), []
+        self.store = SimpleNamespace(problem=lambda: None, size=lambda _: 1, delete=lambda _: None)
+
+    def play(self, *messages):
+        for message in messages:
+            self.messages.put_nowait(message)
+
+    async def look_up(self, session_id):
+        return Stored()
+
+    async def release(self, session_id):
+        pass
+
+    async def run(self, job, translation):
+        self.jobs.append(job)
+        while not translation.decided:
+            if isinstance(message := await self.messages.get(), Exception):
+                raise message
+            for event in translation.feed(message):
+                job.emit(event)
+
+
+def question(key=None, **fields):
+    return Question.parse(json.dumps({"message": "Hi"} | fields).encode(), key)
+
+
+async def story(log):
+    frames = b"".join([batch async for batch in log.read()])
+    return Story(json.loads(frame[6:]) for frame in frames.split(b"\n\n")[:-1])
