@@ -11,7 +11,7 @@ Rows                    one line of a transcript, checked
 An engine's process     its start and its end
 Temp folders            where an engine and its commands keep their drafts
 Options                 what an engine is started with
-The sandbox             what confines its commands
+Walls                   what confines its commands: bubblewrap, or Landlock
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, NotRequired, TypedDict
 from urllib.parse import quote
 
 import claude_agent_sdk as sdk
@@ -283,6 +283,7 @@ class Pool:
         self.store = Store(config.workspace)
         self.idle: dict[Engine, float] = {}  # since when, with the longest idle first
         self.problem: str | None = None
+        self._fonts = FontCache(config.temp_root)
         self._warm = warm
         self._most = most
         self._idle_seconds = idle_seconds
@@ -310,6 +311,8 @@ class Pool:
             elif job.session_id is None and not engine.blank:
                 await engine.clear()
             await engine.ask(job, translation, ANSWER_SECONDS if was_idle else None)
+            if engine.has_drawn_a_chart():
+                self._fonts.build_if_missing()
             reusable = translation.failure is None and engine.reusable()
             return True
         except TotalsMoved:
@@ -415,7 +418,9 @@ class Pool:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        remove_temp_root(self.config.workspace)  # what a killed server left
+        await asyncio.to_thread(
+            remove_temp_root, self.config.temp_root
+        )  # what a killed server left
         tending = asyncio.create_task(self._tend())
         try:
             yield
@@ -425,7 +430,8 @@ class Pool:
             for engine in list(self.idle):
                 self._retire(engine)
             await asyncio.gather(*self._closing)
-            remove_temp_root(self.config.workspace)
+            await self._fonts.built()
+            remove_temp_root(self.config.temp_root)
 
     async def _tend(self) -> None:
         """Between turns, retire the engines that are not needed and keep blank ones ready."""
@@ -527,7 +533,7 @@ class Engine:
         self._turns = 0
         # Set while it may be working on a turn, which then gets its messages as it is stopped.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
-        scratch = Scratch(config.workspace, self.session_id)
+        scratch = Scratch(config, self.session_id)
         options = engine_options(config, self.start_options, scratch, self._guard)
         if resumed_id:
             options = replace(options, resume=resumed_id)
@@ -642,6 +648,7 @@ class Engine:
             raise EngineError("It did not leave its conversation.")
         self._tidy()
         self._conversation = Conversation(new_id, blank=True)
+        await self._process.scratch.empty_for_commands()
 
     async def close(self) -> None:
         self._guard.end()
@@ -657,6 +664,9 @@ class Engine:
     def _tidy(self) -> None:
         self._process.scratch.tidy_after(self.session_id)
         self._store.delete_if_empty(self.session_id)
+
+    def has_drawn_a_chart(self) -> bool:
+        return self._process.scratch.has_font_cache()
 
     def reusable(self) -> bool:
         """Whether it may serve another turn. A follow-up is promised half of the budget."""
@@ -1861,24 +1871,31 @@ class Process:
 
 # --- Temp folders ---
 
+# bubblewrap's sockets are 59 bytes further down, and a socket's path has at most 107.
+LONGEST_TMPDIR_FOR_SOCKETS = 48
+TMPDIR_TOO_LONG = f"TMPDIR is over the {LONGEST_TMPDIR_FOR_SOCKETS} bytes that bubblewrap can use"
+
 
 class Scratch:
     """One engine's temp folders.
 
     Every engine of a workspace has the same root, across restarts too. The engine names the root
-    in an 8 KB note on the sandbox, and adds the note to a conversation again whenever it differs.
+    in an 8 KB note on bubblewrap, and adds the note to a conversation again whenever it differs.
     """
 
-    def __init__(self, workspace: Path, first_session_id: str) -> None:
+    def __init__(self, config: EngineConfig, first_session_id: str) -> None:
         name = secrets.token_hex(4)
-        self._workspace = workspace
+        self._workspace = config.workspace
+        self._wall = config.wall
         self._first_session_id = first_session_id
-        self._root = temp_root(workspace)
-        # The engine's name for the only part of the root that its sandbox lets a command write.
+        self._root = config.temp_root
+        # The engine's name for the only part of the root that bubblewrap lets a command write.
         self._writable = self._root / f"claude-{os.getuid()}"
         self._for_engine = self._root / "own" / name
         self._for_commands = self._writable / f"tmp-{name}"
+        self._matplotlib = self._for_commands / "matplotlib"
         self._env_file = self._for_engine / "env"  # shell lines that run before each command
+        self._rules_file = self._for_engine / "rules"  # for the launcher
         self._needed = [self._for_commands, self._env_file]
         self._root_lock: int | None = None
 
@@ -1888,16 +1905,19 @@ class Scratch:
             "CLAUDE_CODE_TMPDIR": self._root,
             "CLAUDE_ENV_FILE": self._env_file,
             # Without these two, every chart comes with complaints about a read-only cache.
-            "XDG_CACHE_HOME": self._writable / "cache",
-            "MPLCONFIGDIR": self._for_commands / "matplotlib",
+            "XDG_CACHE_HOME": self._for_commands / "cache",
+            "MPLCONFIGDIR": self._matplotlib,
         }
-        return {name: str(path) for name, path in paths.items()}
+        variables = {name: str(path) for name, path in paths.items()}
+        if isinstance(self._wall, Landlock):
+            variables |= self._wall.variables(self._rules_file)
+        return variables
 
-    def hidden_in(self, sandbox: sdk.SandboxSettings) -> sdk.SandboxSettings:
+    def sandbox(self) -> sdk.SandboxSettings | None:
+        if not isinstance(self._wall, Bubblewrap):
+            return None
         private = [self._for_engine.parent, self._root / "cc-socks", *self._output_folders()]
-        files = sandbox["filesystem"].copy()
-        files["denyRead"] = [*files["denyRead"], *map(str, private)]
-        return {**sandbox, "filesystem": files}
+        return self._wall.settings(also_hidden=private)
 
     def create(self) -> None:
         self._root.mkdir(0o700, exist_ok=True)
@@ -1909,8 +1929,34 @@ class Scratch:
         for folder in (self._for_commands, self._for_engine):
             folder.parent.mkdir(0o700, exist_ok=True)
             folder.mkdir(0o700, exist_ok=True)
-        # Or every engine's commands would share one TMPDIR, and overwrite each other's drafts.
-        self._env_file.write_text(f"export TMPDIR={shlex.quote(str(self._for_commands))}\n")
+        self._env_file.write_text(self._before_each_command())
+        if isinstance(self._wall, Landlock):
+            rules = self._wall.rules(self._workspace, self._root, self._for_commands)
+            self._rules_file.write_bytes(rules)
+            self._needed.append(self._rules_file)
+
+    def _before_each_command(self) -> str:
+        fonts = shlex.quote(str(FontCache.folder_in(self._root)))
+        lines = [
+            # Or every engine's commands would share one TMPDIR, and overwrite each other's drafts.
+            f"export TMPDIR={shlex.quote(str(self._for_commands))}",
+            # So that when memory runs out, the kernel kills a command and not the server.
+            "{ echo 1000 > /proc/self/oom_score_adj; } 2> /dev/null",
+            # A copy, so that no conversation can change what the next one reads.
+            f'[ -e "$MPLCONFIGDIR" ] || [ ! -d {fonts} ] || cp -R {fonts} "$MPLCONFIGDIR"',
+        ]
+        return "".join(f"{line}\n" for line in lines)
+
+    def has_font_cache(self) -> bool:
+        return os.path.exists(self._matplotlib)
+
+    async def empty_for_commands(self) -> None:
+        """So that what one conversation's commands left does not reach the next."""
+        with suppress(OSError):
+            self._for_commands.rmdir()  # most conversations leave nothing, and need no thread
+        if os.path.lexists(self._for_commands):
+            await asyncio.to_thread(remove_tree, self._for_commands)
+        self._for_commands.mkdir(0o700)
 
     def note_sockets(self) -> None:
         self._needed += self._for_engine.glob("*.sock")
@@ -1931,12 +1977,12 @@ class Scratch:
         self.tidy_after(self._first_session_id)
         probes = self._writable.glob("fswatch-probe-*")
         for folder in (self._for_engine, self._for_commands, *probes):
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_tree(folder)
         if self._root_lock is not None:
             os.close(self._root_lock)
 
     def _kill_relay(self) -> None:
-        """The sandbox's socat process outlives a killed engine."""
+        """bubblewrap's socat process outlives a killed engine."""
         argument = b"\0UNIX-LISTEN:%s/" % bytes(self._for_engine)
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
@@ -1948,19 +1994,74 @@ class Scratch:
         return folders_named_for(self._workspace, self._writable)
 
 
-def temp_root(workspace: Path) -> Path:
+class FontCache:
+    """matplotlib's list of fonts, which takes each conversation's first chart 0.3 s to build.
+
+    The server builds its own, since one that a command had made could carry anything to the next
+    conversation. It waits until somebody draws a chart.
+    """
+
+    def __init__(self, temp_root: Path) -> None:
+        self._folder = self.folder_in(temp_root)
+        self._building: asyncio.Task[None] | None = None
+        self._has_failed = False
+
+    @staticmethod
+    def folder_in(temp_root: Path) -> Path:
+        return temp_root / "fonts"
+
+    def build_if_missing(self) -> None:
+        is_building = self._building is not None and not self._building.done()
+        if not (is_building or self._has_failed or self._folder.exists()):
+            self._building = asyncio.create_task(asyncio.to_thread(self._build))
+
+    async def built(self) -> None:
+        if self._building:
+            await self._building
+
+    def _build(self) -> None:
+        # With -P and outside the workspace, it imports nothing that a command has written.
+        command = [sys.executable, "-P", "-c", "import matplotlib.font_manager"]
+        variables = {name: os.environ[name] for name in plain_variables()}
+        with suppress(OSError), tempfile.TemporaryDirectory(dir=self._folder.parent) as parent:
+            draft = os.path.join(parent, "fonts")
+            complaint = complaint_of(command, variables | {"MPLCONFIGDIR": draft})
+            self._has_failed = complaint is not None
+            if complaint is None:
+                os.rename(draft, self._folder)
+
+
+def temp_root(workspace: Path, wall: Wall | None) -> Path:
+    parent = tempfile.gettempdir()
+    if isinstance(wall, Bubblewrap) and tmpdir_is_too_long():
+        parent = "/tmp"
+        warn("long_tmpdir", f"{TMPDIR_TOO_LONG}, so /tmp is used.")
     digest = hashlib.sha256(b"%d %s" % (os.getuid(), bytes(workspace))).hexdigest()
-    return Path(tempfile.gettempdir(), f"analyst-{digest[:8]}")
+    return Path(parent, f"analyst-{digest[:8]}")
 
 
-def remove_temp_root(workspace: Path) -> None:
+def tmpdir_is_too_long() -> bool:
+    return sys.platform == "linux" and len(tempfile.gettempdirb()) > LONGEST_TMPDIR_FOR_SOCKETS
+
+
+def remove_temp_root(root: Path) -> None:
     """Unless another server's engines are using it."""
-    root = temp_root(workspace)
     with suppress(OSError), ExitStack() as stack:
-        lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+        lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         stack.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(root, ignore_errors=True)
+        remove_tree(root)
+
+
+def remove_tree(path: Path) -> None:
+    with suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
+    # A command can leave what that cannot remove: read-only folders, or a thousand levels.
+    with suppress(OSError):
+        if path.is_dir() and not path.is_symlink():
+            complaint_of(["chmod", "-R", "u+rwx", str(path)])
+        if os.path.lexists(path):
+            complaint_of(["rm", "-rf", str(path)])
 
 
 # --- Options ---
@@ -2032,7 +2133,8 @@ class EngineConfig:
     system_prompt: str
     max_steps: int
     max_budget_usd: float
-    sandbox: sdk.SandboxSettings | None
+    wall: Wall | None
+    temp_root: Path
 
 
 def engine_options(
@@ -2044,7 +2146,7 @@ def engine_options(
     before_each_call = sdk.HookMatcher(hooks=[guard.on_call], timeout=3600, on_failure="block")
     return sdk.ClaudeAgentOptions(
         cwd=workspace,
-        # The note on the sandbox (see `Scratch`) has a list of paths that is cut short. One more
+        # The note on bubblewrap (see `Scratch`) has a list of paths that is cut short. One more
         # path pushes the engine's first session id off its end, so the note is the same for all.
         add_dirs=[workspace],
         model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
@@ -2062,7 +2164,7 @@ def engine_options(
             "thinking-display": "summarized",  # or thinking is billed, but comes back empty
         },
         settings=json.dumps(engine_settings()),
-        sandbox=config.sandbox and scratch.hidden_in(config.sandbox),
+        sandbox=scratch.sandbox(),
         hooks={"PreToolUse": [before_each_call]},
         max_turns=config.max_steps,
         max_budget_usd=start.budget_usd or config.max_budget_usd,
@@ -2103,54 +2205,156 @@ def on_cloud() -> bool:
     return any(flag.strip().lower() in ("1", "true", "yes", "on") for flag in flags)
 
 
-# --- The sandbox ---
+# --- Walls ---
+# Behind either, a command gets no network, no credentials and no stored conversations, and writes
+# only in the workspace and its temp folder.
 
 # A confined command sees these variables of ours and no others, since a secret can have any name.
 PLAIN_VARIABLES = (
     "PATH", "HOME", "USER", "LOGNAME", "SHELL", "PWD", "TERM", "TMPDIR", "TZ", "LANG", "LC_*",
     "LD_LIBRARY_PATH", "PYTHON*", "MPL*", "MATPLOTLIBRC", "*_NUM_THREADS",
 )  # fmt: skip
-CREDENTIAL_FILE_VARIABLES = (
-    "GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE", "CLAUDE_CODE_CLIENT_KEY",
+# Those that we or the engine set, and that a command may have too.
+ADDED_VARIABLES = (
+    "PATH", "SHELL", "PYTHONUNBUFFERED", "MPLCONFIGDIR", "MATPLOTLIBRC", "XDG_CACHE_HOME",
+    "CLAUDE_PID",
 )  # fmt: skip
-# In the home folder. The engine itself hides .ssh, .aws, .azure, .gnupg and .config/gcloud.
-CREDENTIAL_FILES = (
+CREDENTIAL_FILE_VARIABLES = (
+    "ANALYST_TOKEN_FILE", "ANTHROPIC_API_KEY_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE",
+    "CLAUDE_CODE_CLIENT_KEY",
+)  # fmt: skip
+CREDENTIALS_AT_HOME = (
     ".claude", ".claude.json", ".netrc", ".git-credentials", ".pgpass", ".npmrc", ".pypirc",
     ".docker", ".kube", ".config/gh",
 )  # fmt: skip
+# Behind bubblewrap, the engine hides these by itself.
+MORE_CREDENTIALS_AT_HOME = (".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud")
+LAUNCHER = Path(__file__).resolve().with_name("confine.py")
 
 
-class NoSandbox(Exception):
+class NoWall(Exception):
     """Says why commands cannot be confined on this machine."""
 
 
-def sandbox_settings() -> sdk.SandboxSettings:
-    """No network, no credentials, no stored conversations, and no writes outside the workspace."""
-    hidden_variables = [
-        name
-        for name in sorted(os.environ)
-        if name.isidentifier() and not matches(name, PLAIN_VARIABLES)
-    ]
-    return {
-        "enabled": True,
-        "failIfUnavailable": True,
-        "allowUnsandboxedCommands": False,
-        "enableWeakerNestedSandbox": sys.platform != "darwin" and not bubblewrap_mounts_proc(),
-        "network": {"allowedDomains": [], "strictAllowlist": True},
-        "filesystem": {
-            "denyRead": private_paths(),
-            "denyWrite": ["/tmp/claude", "~/.npm/_logs"],  # open by default
-        },
-        "credentials": {"envVars": [{"name": name, "mode": "deny"} for name in hidden_variables]},
-    }
+def first_wall_that_stands(names: Iterable[str], workspace: Path) -> Wall:
+    reasons = []
+    for name in names:
+        try:
+            return Bubblewrap.tried() if name == Bubblewrap.name else Landlock.tried(workspace)
+        except NoWall as reason:
+            reasons.append(str(reason))
+    raise NoWall("; and ".join(reasons))
 
 
-def private_paths() -> list[str]:
+@dataclass(frozen=True)
+class Bubblewrap:
+    """The SDK's own sandbox. On Linux it needs user namespaces, which Docker refuses."""
+
+    name: ClassVar[str] = "bubblewrap"
+    mounts_proc: bool
+
+    @classmethod
+    def tried(cls) -> Bubblewrap:
+        """With one that cannot run, the engine would start and then fail every command."""
+        if sys.platform == "darwin":  # the SDK uses that system's own sandbox
+            return cls(mounts_proc=True)
+        if not (shutil.which("bwrap") and shutil.which("socat")):
+            raise NoWall("bubblewrap and socat are not both installed")
+        if tmpdir_is_too_long() and not os.access("/tmp", os.W_OK):
+            raise NoWall(f"{TMPDIR_TOO_LONG}, and /tmp is read-only")
+        trial = ["bwrap", "--unshare-user", "--unshare-net", "--unshare-pid"]
+        trial += ["--ro-bind", "/", "/", "--dev", "/dev"]
+        if complaint_of([*trial, "--proc", "/proc", "true"]) is None:
+            return cls(mounts_proc=True)
+        complaint = complaint_of([*trial, "true"])  # most containers allow only this
+        if complaint is None:
+            return cls(mounts_proc=False)
+        raise NoWall(f"bubblewrap cannot run here ({complaint})")
+
+    def settings(self, also_hidden: list[Path]) -> sdk.SandboxSettings:
+        hidden_variables = sorted(os.environ.keys() - plain_variables())
+        return {
+            "enabled": True,
+            "failIfUnavailable": True,
+            "allowUnsandboxedCommands": False,
+            "enableWeakerNestedSandbox": not self.mounts_proc,
+            "network": {"allowedDomains": [], "strictAllowlist": True},
+            "filesystem": {
+                "denyRead": [*private_paths(CREDENTIALS_AT_HOME), *map(str, also_hidden)],
+                "denyWrite": ["/tmp/claude", "~/.npm/_logs"],  # open by default
+            },
+            "credentials": {
+                "envVars": [
+                    {"name": name, "mode": "deny"}
+                    for name in hidden_variables
+                    if name.isidentifier()
+                ]
+            },
+        }
+
+
+@dataclass(frozen=True)
+class Landlock:
+    """Landlock with seccomp, which confine.py puts up round each command. It needs no privilege."""
+
+    name: ClassVar[str] = "landlock"
+
+    @classmethod
+    def tried(cls, workspace: Path) -> Landlock:
+        if sys.platform != "linux":
+            raise NoWall("Landlock needs Linux")
+        for own_file in (LAUNCHER, Path(sys.prefix)):
+            # A command could rewrite the launcher, and the next would have no wall.
+            if own_file.resolve().is_relative_to(workspace.resolve()):
+                raise NoWall(f"Landlock cannot guard {own_file}, which is in the workspace")
+        wall = cls()
+        root = temp_root(workspace, wall)
+        with tempfile.NamedTemporaryFile(buffering=0) as rules:
+            rules.write(wall.rules(workspace, root, root / "trial"))
+            trial = [sys.executable, "-IS", str(LAUNCHER), rules.name, "true"]
+            complaint = complaint_of(trial, variables={})
+        if complaint is not None:
+            cause = complaint.rpartition("could not be confined: ")[2]
+            raise NoWall(f"Landlock cannot confine a command here ({cause})")
+        return wall
+
+    def variables(self, rules_file: Path) -> dict[str, str]:
+        # The engine quotes what comes before the last " -", and leaves the rest to the shell. So
+        # the two paths go in variables, where no character in them has a meaning.
+        return {
+            "CLAUDE_CODE_SHELL_PREFIX": f'{sys.executable} -IS "$WALL_LAUNCHER" "$WALL_RULES"',
+            "WALL_LAUNCHER": str(LAUNCHER),
+            "WALL_RULES": str(rules_file),
+        }
+
+    def rules(self, workspace: Path, temp_root: Path, own_temp: Path) -> bytes:
+        """In the form that confine.py describes."""
+        rules = {
+            "write": [os.path.realpath(workspace), str(own_temp)],
+            "read": [str(FontCache.folder_in(temp_root))],
+            "hide": [
+                *private_paths(CREDENTIALS_AT_HOME + MORE_CREDENTIALS_AT_HOME),
+                str(temp_root),
+            ],
+            "keep": [*plain_variables(), *ADDED_VARIABLES],
+        }
+        entries = (f"{kind}={value}\0" for kind, values in rules.items() for value in values)
+        return os.fsencode("".join(entries))
+
+
+Wall = Bubblewrap | Landlock
+
+
+def plain_variables() -> list[str]:
+    return [name for name in os.environ if matches(name, PLAIN_VARIABLES)]
+
+
+def private_paths(at_home: Iterable[str]) -> list[str]:
     paths = [str(config_dir()), "/run/secrets"]
     for name, value in sorted(os.environ.items()):
         if value and matches(name, CREDENTIAL_FILE_VARIABLES):
             paths.append(value)
-    paths += [f"~/{name}" for name in CREDENTIAL_FILES]
+    paths += [f"~/{name}" for name in at_home]
     return [os.path.abspath(os.path.expanduser(path)) for path in paths]
 
 
@@ -2158,21 +2362,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def bubblewrap_mounts_proc() -> bool:
-    """Try it: with a bubblewrap that cannot run, the engine starts and then fails every command."""
-    if not (shutil.which("bwrap") and shutil.which("socat")):
-        raise NoSandbox("bubblewrap and socat are not both installed")
-    trial = ["bwrap", "--unshare-user", "--unshare-net", "--unshare-pid"]
-    trial += ["--ro-bind", "/", "/", "--dev", "/dev"]
-    if complaint_of([*trial, "--proc", "/proc", "true"]) is None:
-        return True
-    complaint = complaint_of([*trial, "true"])  # most containers allow only this
-    if complaint is None:
-        return False
-    raise NoSandbox(f"bubblewrap cannot run here: {complaint}")
-
-
-def complaint_of(command: list[str]) -> str | None:
-    """What it said as it failed, on one line, or None if it succeeded."""
-    tried = subprocess.run(command, capture_output=True, text=True, check=False)
-    return " ".join(tried.stderr.split()) if tried.returncode else None
+def complaint_of(command: list[str], variables: Mapping[str, str] | None = None) -> str | None:
+    """Run it. Gives what it said as it failed, on one line, or None if it succeeded."""
+    done = subprocess.run(command, env=variables, cwd="/", capture_output=True, check=False)
+    return " ".join(os.fsdecode(done.stderr).split()) if done.returncode else None

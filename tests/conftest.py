@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.api_rules import SCHEMA_FAULT  # noqa: E402
 from tests.support.forkserver import forkserver  # noqa: E402
 from tests.support.lab import open_lab  # noqa: E402
+from tests.support.offline import PROJECT  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -56,12 +57,31 @@ def start(lab):
     return lambda **options: lab.start(**{"ANALYST_WARM_ENGINES": 1, "ANALYST_SANDBOX": "off"} | options)
 
 
-@pytest.fixture(scope="session")
-def sandbox():
+def standing(name):
     try:
-        translator.bubblewrap_mounts_proc()
-    except translator.NoSandbox as reason:
-        pytest.skip(f"no sandbox: {reason}")
+        return translator.first_wall_that_stands([name], PROJECT / "workspace").name
+    except translator.NoWall as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    return standing("bubblewrap")
+
+
+@pytest.fixture(scope="session")
+def landlock():
+    return standing("landlock")
+
+
+@pytest.fixture(params=["bubblewrap", "landlock"])
+def wall(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["bubblewrap", "landlock", "off"])
+def wall_or_none(request):
+    return "off" if request.param == "off" else request.getfixturevalue(request.param)
 
 
 @pytest.fixture
