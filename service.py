@@ -58,7 +58,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
-from email.utils import formatdate
+from email.utils import formatdate, parsedate_to_datetime
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -86,7 +86,7 @@ import translator
 from translator import Code, Ending, Failure, Progress, log, log_bug, warn
 
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # --- POST /chat ---
 
@@ -1185,13 +1185,14 @@ TOO_MANY_OPEN = "The server has too many open connections or files. Try again sh
 class Refusal(Exception):
     """A request that is turned away with an HTTP status, before any turn or stream."""
 
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: str, message: str, status: int | None = None) -> None:
         self.code = code
         self.message = message
+        self.status = status or STATUSES[code]
 
     def response(self) -> Response:
         body = {"type": "error", "code": self.code, "message": self.message}
-        return json_response(body, STATUSES[self.code])
+        return json_response(body, self.status)
 
 
 async def refuse(request: Request, error: Exception) -> Response:
@@ -1559,7 +1560,7 @@ NO_SUCH_FILE = (
     "dotted names and links out of the workspace are never served."
 )
 CHANGED = (
-    "The file is not as If-Match or If-None-Match requires. "
+    "The file is not as If-Match, If-None-Match or If-Unmodified-Since requires. "
     "Download it again, or choose another name."
 )
 # The errors that mean that the client's path is at fault.
@@ -1593,7 +1594,7 @@ class WorkspaceFile(HTTPEndpoint):
             name = file_name(request)
             with workspace.reading(name) as descriptor:
                 download = Download(descriptor, name)
-                check_if_match(request, download.version)
+                check_unchanged(request, download.version)
                 if client_has(request, download.version):
                     headers = DOWNLOAD_HEADERS | {"ETag": download.version.etag}
                     await Response(None, 304, headers)(scope, receive, send)
@@ -1605,9 +1606,7 @@ class WorkspaceFile(HTTPEndpoint):
     async def put(self, request: Request) -> Response:
         workspace = workspace_of(request)
         name = file_name(request)
-        if request.headers.get("content-type", "").lower().startswith("multipart/"):
-            cure = "Send the file's bytes as the body, not as a form: curl -T FILE URL"
-            raise Refusal("bad_upload", cure)
+        check_body_is_the_file(request.headers, name)
         if not name or name.endswith("/"):
             cure = "Add a file name: PUT /files/data.csv"
             raise Refusal("invalid", f"The path names a folder. {cure}")
@@ -1649,7 +1648,7 @@ class Download(FileResponse):
 
     def set_stat_headers(self, stat_result: os.stat_result) -> None:
         self.headers["Content-Length"] = str(self.version.size)
-        self.headers["Last-Modified"] = formatdate(in_calendar(self.version.modified), usegmt=True)
+        self.headers["Last-Modified"] = formatdate(self.version.last_modified, usegmt=True)
         self.headers["ETag"] = self.version.etag
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -1671,16 +1670,45 @@ class Download(FileResponse):
         await super().__call__(scope, receive, send_no_more_than_announced)
 
 
+def check_body_is_the_file(headers: Headers, name: str) -> None:
+    """A body is stored as it comes, so a form, a part or a packed copy would pass for the file."""
+    if headers.get("content-type", "").lower().startswith("multipart/"):
+        cure = "Send the file's bytes as the body, not as a form: curl -T FILE URL"
+        raise Refusal("bad_upload", cure)
+    if "content-range" in headers:
+        cure = "Send the whole file, with no Content-Range (curl -C adds one)."
+        raise Refusal("bad_upload", f"An upload cannot be resumed. {cure}", status=400)
+    listed = ",".join(headers.getlist("content-encoding")).lower().replace(",", " ").split()
+    encodings = [each for each in listed if each != "identity"]
+    if encodings and not (encodings == ["gzip"] and name.lower().endswith(".gz")):
+        cure = "Send it with no Content-Encoding, or with gzip under a name that ends in .gz."
+        raise Refusal("bad_upload", f"An upload is not unpacked. {cure}")
+
+
 def check_may_change(request: Request, version: Version | None) -> None:
     """RFC 9110's preconditions, for an upload or a deletion."""
-    check_if_match(request, version)
+    check_unchanged(request, version)
     if client_has(request, version):
         raise Refusal("changed", CHANGED)
 
 
-def check_if_match(request: Request, version: Version | None) -> None:
-    if "if-match" in request.headers and not names_version(tags_in(request, "if-match"), version):
+def check_unchanged(request: Request, version: Version | None) -> None:
+    if "if-match" in request.headers:  # which outranks a date
+        changed = not names_version(tags_in(request, "if-match"), version)
+    else:
+        changed = modified_since(request.headers.get("if-unmodified-since", ""), version)
+    if changed:
         raise Refusal("changed", CHANGED)
+
+
+def modified_since(date: str, version: Version | None) -> bool:
+    """In whole seconds, as Last-Modified has them. The RFC ignores a date that is not valid."""
+    try:
+        moment = parsedate_to_datetime(date)
+    except (ValueError, OverflowError):
+        return False
+    seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return version is not None and version.last_modified > seconds
 
 
 def client_has(request: Request, version: Version | None) -> bool:
@@ -1772,6 +1800,10 @@ class Version(NamedTuple):
     @property
     def etag(self) -> str:
         return f'"{self.inode:x}-{self.size:x}-{self.changed_ns:x}"'
+
+    @property
+    def last_modified(self) -> int:
+        return math.floor(in_calendar(self.modified))
 
     @property
     def content(self) -> object:

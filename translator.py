@@ -5,6 +5,7 @@ The pool                where a turn comes in: `Pool.run` finds it an engine
 One engine              `Engine.ask` sends the question and reads the answer
 Approvals               which tool calls run, and why a yes runs one only once
 Translation             the engine's messages into events
+Typed answers           the `output` of a turn that has a schema, with its integers exact
 Naming a failure        the engine's and the API's errors into codes and advice
 Stored conversations    the engine's transcripts, as files
 Rows                    one line of a transcript, checked
@@ -87,6 +88,7 @@ Code = Literal[
     "too_large",
     "bad_schema",
     "bad_output",
+    "no_answer",
     "disk_full",
     "interrupted",
     # Whoever asked gets these two as an HTTP status. Only other readers of the turn get an event.
@@ -418,9 +420,8 @@ class Pool:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await asyncio.to_thread(
-            remove_temp_root, self.config.temp_root
-        )  # what a killed server left
+        # A killed server leaves its own behind.
+        await asyncio.to_thread(remove_temp_root, self.config.temp_root)
         tending = asyncio.create_task(self._tend())
         try:
             yield
@@ -531,10 +532,13 @@ class Engine:
         self._conversation = Conversation(resumed_id or str(uuid.uuid4()), blank=not resumed_id)
         self._guard = CallGuard(first_job)
         self._turns = 0
+        self._mode: Mode = "auto"  # of its latest turn
         # Set while it may be working on a turn, which then gets its messages as it is stopped.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
         scratch = Scratch(config, self.session_id)
-        options = engine_options(config, self.start_options, scratch, self._guard)
+        options = engine_options(
+            config, self.start_options, scratch, self._guard, self._after_compaction
+        )
         if resumed_id:
             options = replace(options, resume=resumed_id)
         else:
@@ -560,6 +564,7 @@ class Engine:
 
         self._on_last_message = on_last_message
         self._conversation.blank = False
+        self._mode = job.mode
         translation.count_from(self._conversation.totals)
         async with asyncio.timeout(begin_seconds) as limit_to_begin:
             await self._send(job, translation)
@@ -580,6 +585,11 @@ class Engine:
                 job.emit(event)
         elif job.prompt is not None:
             await self._process.client.query(as_text(job.prompt, note_for(job, self.session_id)))
+
+    async def _after_compaction(self, *_: object) -> sdk.HookJSONOutput:
+        """The summary has taken the place of the question, and of the note that followed it."""
+        note = instructions(self.session_id, self._mode)
+        return {"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": note}}
 
     async def _relay(
         self, job: Job, translation: Translation, limit_to_begin: asyncio.Timeout
@@ -689,25 +699,38 @@ class Engine:
 
 def check_answered(job: Job, translation: Translation) -> None:
     """The engine reports success even if the model never gave the answer that was asked for."""
-    if job.start_options.schema and translation.output is None and not translation.approval:
-        raise Failure("bad_output")
+    if translation.approval:
+        return
+    if job.start_options.schema:
+        if translation.output is None:
+            raise Failure("bad_output")
+        return
+    # A call may have done all that was asked, but a plan has to be written.
+    needs_words = job.mode == "plan" or not translation.made_a_call
+    if needs_words and not translation.reply.strip():
+        raise Failure("no_answer")
 
 
 def note_for(job: Job, session_id: str) -> str:
     """It follows the question. In the system prompt, it would defeat the model's prompt cache."""
-    note = (
-        f"Your folder is out/{session_id}/. "
-        "Save new files there, after `mkdir -p`, unless asked for another place."
-    )
+    note = instructions(session_id, job.mode)
     if job.answer and not job.answer.yes:
         tool_name = job.answer.call["tool_name"]
         note += f" The user said no to your last {tool_name} call, and it did not run."
-    if job.mode == "plan":
-        note += (
+    return f"<system-reminder>{note}</system-reminder>"
+
+
+def instructions(session_id: str, mode: Mode) -> str:
+    text = (
+        f"Your folder is out/{session_id}/. "
+        "Save new files there, after `mkdir -p`, unless asked for another place."
+    )
+    if mode == "plan":
+        text += (
             " For this message only, change nothing: "
             "use only Read, Glob and Grep, and answer with a short plan."
         )
-    return f"<system-reminder>{note}</system-reminder>"
+    return text
 
 
 async def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
@@ -744,6 +767,8 @@ CHANGE_NOTHING = ("Read", "Glob", "Grep", ANSWER_TOOL)
 ONLY_PLANS = (
     "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer."
 )
+MAX_DEFERRED_BYTES = 1_040_000  # after a yes, the engine finds a call only in a file's last 1 MiB
+TOO_LARGE_TO_DEFER = "This call is over 1 MB, which is too large to be approved. Make it smaller."
 
 
 @dataclass(frozen=True)
@@ -867,9 +892,17 @@ def decide(mode: Mode, tool_name: str, arguments: object) -> sdk.HookJSONOutput 
         return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
     if mode == "auto" or tool_name in CHANGE_NOTHING:
         return None
-    if mode == "approve":
-        return verdict("defer", "The user is asked first.")
-    return verdict("deny", ONLY_PLANS)
+    if mode == "plan":
+        return verdict("deny", ONLY_PLANS)
+    if stored_bytes(arguments) > MAX_DEFERRED_BYTES:
+        return verdict("deny", TOO_LARGE_TO_DEFER)
+    return verdict("defer", "The user is asked first.")
+
+
+def stored_bytes(arguments: object) -> int:
+    """As the engine writes them, with a lone surrogate escaped."""
+    text = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
+    return len(text.encode(errors="backslashreplace"))
 
 
 def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutput:
@@ -916,11 +949,14 @@ class Translation:
         self.approval: Approval | None = None
         self.output: dict[str, Any] | None = None
         self.last_message_id: str | None = None
+        self.made_a_call = False
         self._prose = Prose()
         self._retries = Retries()
         self._bill = Bill()
         self._clues = Clues()
-        self._answer_calls: set[str] = set()  # the ids of calls of ANSWER_TOOL, which get no event
+        self._typed_answers = TypedAnswers()
+        self._has_schema = False
+        self._awaits_a_tool = False
         self._compacting = False
 
     def feed(self, message: sdk.Message) -> list[Progress]:
@@ -929,11 +965,14 @@ class Translation:
                 self._settle(message)
             case _ if self.decided:
                 pass  # such as the tool refusal that a stopped engine makes up
-            case sdk.SystemMessage(subtype="init") if self.session_id is None:
-                return [self._begin(message.data["session_id"])]
+            case sdk.SystemMessage(subtype="init"):
+                self._has_schema = ANSWER_TOOL in message.data.get("tools", [])
+                if self.session_id is None:
+                    return [self._begin(message.data["session_id"])]
             case sdk.UserMessage() if self.session_id is None:
                 pass  # it closes an earlier turn's call that had a no
             case sdk.StreamEvent():
+                self._typed_answers.note_streamed(message.event)
                 return self._streamed(message.event)
             case sdk.AssistantMessage(error=str(kind)):
                 self._clues.note_error(kind)  # its text is the engine's, not the model's prose
@@ -967,6 +1006,7 @@ class Translation:
 
     def take_up(self, session_id: str, call: Approval) -> list[Progress]:
         """Begin with an approved call, whose result the engine sends with no start before it."""
+        self.made_a_call = True
         start = tool_use_start(call["tool_id"], call["tool_name"], clip(call["tool_input"]))
         return [self._begin(session_id), start]
 
@@ -985,7 +1025,7 @@ class Translation:
         complete = Complete(
             type="complete",
             session_id=self.session_id,
-            reply=self._prose.reply(),
+            reply=self.reply,
             files=files,
             usage=self.usage,
             total_cost_usd=self.cost,
@@ -1006,6 +1046,10 @@ class Translation:
         if self.cost is not None:
             error["total_cost_usd"] = self.cost
         return error
+
+    @property
+    def reply(self) -> str:
+        return self._prose.reply()
 
     @property
     def cost(self) -> float | None:
@@ -1068,15 +1112,22 @@ class Translation:
                     events.append(self._prose.add(text))
                 self._prose.confirm()
             case sdk.ToolUseBlock() if block.name == ANSWER_TOOL:
-                self._answer_calls.add(block.id)
+                self._typed_answers.note_call(block.id)
             case sdk.ToolUseBlock():
+                self.made_a_call = True
+                self._awaits_a_tool = True
                 events.append(tool_use_start(block.id, block.name, clip(block.input)))
         return events
 
     def _returned(self, block: sdk.ContentBlock) -> list[Progress]:
         """A block that goes to the model: a tool's result, or a note of the engine's."""
-        if not isinstance(block, sdk.ToolResultBlock) or block.tool_use_id in self._answer_calls:
+        if not isinstance(block, sdk.ToolResultBlock):
             return []
+        if self._typed_answers.has_call(block.tool_use_id):
+            if not block.is_error:
+                self._typed_answers.note_accepted(block.tool_use_id)
+            return []
+        self._awaits_a_tool = False
         self._prose.next_step()
         self._retries.next_step()
         return [tool_result(block.tool_use_id, block.content, block.is_error)]
@@ -1108,11 +1159,26 @@ class Translation:
         self._bill.settle(result)
         if self.decided:
             return
-        self.output = result.structured_output
         if call := result.deferred_tool_use:
             self.approval = approval_of(call.id, call.name, call.input)
         # The subtype is no guide: it is "success" even when the model call failed.
-        self._decide(self._clues.blame(result) if result.is_error else None)
+        if result.is_error and not self._answered_as_it_passed_the_budget(result):
+            return self._decide(self._clues.blame(result, has_schema=self._has_schema))
+        try:
+            self.output = self._typed_answers.made_exact(result.structured_output)
+        except DigitsLost:
+            return self._decide(Failure("bad_output", DIGITS_LOST))
+        self._decide(None)
+
+    def _answered_as_it_passed_the_budget(self, result: sdk.ResultMessage) -> bool:
+        """The engine calls that a failure, but the prose is whole and has been paid for."""
+        return (
+            LIMITS.get(result.subtype) == "max_budget"
+            and result.stop_reason == "end_turn"
+            and self._prose.step_has_text()
+            and not self._awaits_a_tool
+            and not self._has_schema
+        )
 
 
 class Prose:
@@ -1143,9 +1209,11 @@ class Prose:
         self._earlier_step = self.reply()
         self._this_step = io.StringIO()
 
+    def step_has_text(self) -> bool:
+        return bool(self._this_step.getvalue().strip())
+
     def reply(self) -> str:
-        text = self._this_step.getvalue()
-        return text if text.strip() else self._earlier_step
+        return self._this_step.getvalue() if self.step_has_text() else self._earlier_step
 
 
 class Retries:
@@ -1263,6 +1331,85 @@ def too_deep(value: object, levels: int = MAX_NESTING) -> bool:
     return levels == 0 or any(too_deep(part, levels - 1) for part in parts)
 
 
+# --- Typed answers ---
+# The model gives one by calling ANSWER_TOOL. The engine validates it and mends small faults, but
+# in JavaScript, which rounds large integers. Their digits are only in the call as it was streamed.
+
+ROUNDED_FROM = 2**53
+DIGITS_LOST = (
+    "The answer has an integer past 2^53, and the engine has rounded it. "
+    "Ask again, or make that field a string."
+)
+
+
+class DigitsLost(Exception):
+    """The call was not streamed, as when the engine asks again after an error."""
+
+
+class TypedAnswers:
+    """One turn's calls of ANSWER_TOOL, which get no event."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, list[str]] = {}  # of each call's JSON, by its id
+        self._streaming: dict[int, list[str]] = {}  # the same lists, by their place in a message
+        self._accepted: list[str] = []
+
+    def note_streamed(self, event: dict[str, Any]) -> None:
+        match event:
+            case {"type": "message_start"}:
+                self._streaming = {}
+            case {"content_block": {"name": name, "id": call_id}} if name == ANSWER_TOOL:
+                self._pieces[call_id] = self._streaming[event["index"]] = []
+            case {"delta": {"partial_json": piece}, "index": index} if index in self._streaming:
+                self._streaming[index].append(piece)
+
+    def note_call(self, call_id: str) -> None:
+        self._pieces.setdefault(call_id, [])
+
+    def has_call(self, call_id: str) -> bool:
+        return call_id in self._pieces
+
+    def note_accepted(self, call_id: str) -> None:
+        self._accepted = self._pieces[call_id]
+
+    def made_exact(self, output: Any) -> Any:
+        return with_digits(output, as_written("".join(self._accepted)))
+
+
+def with_digits(kept: Any, written: Any) -> Any:
+    """What the engine kept, with each large integer as the model wrote it."""
+    if isinstance(written, str) and not isinstance(kept, str):
+        written = as_written(written)  # the engine mends "4" to 4
+    if isinstance(kept, dict):
+        fields = written if isinstance(written, dict) else {}
+        return {name: with_digits(value, fields.get(name)) for name, value in kept.items()}
+    if isinstance(kept, list):
+        items = dict(enumerate(written)) if isinstance(written, list) else {}
+        return [with_digits(value, items.get(index)) for index, value in enumerate(kept)]
+    if isinstance(written, int) and is_large(written):
+        return str(written) if isinstance(kept, str) else written
+    if is_large(kept) and not is_large(written):
+        raise DigitsLost
+    return kept
+
+
+def as_written(text: str) -> Any:
+    """None if it is not JSON."""
+
+    def whole_or_float(number: str) -> int | float:
+        whole, _, fraction = number.partition(".")
+        return int(whole) if set(fraction) == {"0"} else float(number)
+
+    try:
+        return json.loads(text, parse_float=whole_or_float)
+    except (ValueError, RecursionError):
+        return None
+
+
+def is_large(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) >= ROUNDED_FROM
+
+
 # --- Naming a failure ---
 
 # Clients get these words. The engine's own can name the model gateway, so they go to the log.
@@ -1285,6 +1432,7 @@ ADVICE: dict[Code, str] = {
     "bad_schema": "The engine cannot use output_schema.",
     "bad_output": "The model gave no answer that fits output_schema. "
     "Loosen the schema, or ask more plainly.",
+    "no_answer": "The model gave no answer. Ask again, or in other words.",
     "stale_approval": "That approval is not pending. "
     "GET /sessions/ID shows the one that is, if any.",
     "disk_full": "Conversations cannot be stored. "
@@ -1330,6 +1478,7 @@ CLOUD_AUTH = (
     "Check them and their permissions at the cloud provider, and restart the server."
 )
 DECLINED = "The model declined to answer. Rephrase the question, or start a new conversation."
+SCHEMA_REFUSED = re.compile(r"tools\.\d+\.(?:custom\.)?input_schema(?P<reason>.*)")
 LIMITS: dict[str, Code] = {
     "error_max_turns": "max_steps",
     "error_max_budget_usd": "max_budget",
@@ -1353,13 +1502,17 @@ class Clues:
     def note_login_limit(self, limit: sdk.RateLimitInfo) -> None:
         self._advice = login_limit(limit.resets_at) if limit.status == "rejected" else None
 
-    def blame(self, result: sdk.ResultMessage) -> Failure:
+    def blame(self, result: sdk.ResultMessage, *, has_schema: bool) -> Failure:
         kind = self._error_kind
         detail = clip(result.result or "; ".join(result.errors or []))
         if result.subtype in LIMITS:
             return Failure(LIMITS[result.subtype], detail=detail)
         if not kind:
             return Failure("engine_failed", detail=detail)
+        refused = SCHEMA_REFUSED.search(detail)
+        if refused and has_schema and result.api_error_status == 400:
+            message = f"The model API refused output_schema{refused['reason']}"
+            return Failure("bad_schema", message, detail)
         if advice := incurable(f"{result.api_error_status} {kind} {detail}") or self._advice:
             return Failure("model_error", advice, detail)
         if kind in ("authentication_failed", "cloud_credential_error"):
@@ -1495,13 +1648,15 @@ class Store:
         with self._path(session_id).open("a+b") as file:
             file.seek(0)
             deferring_line = b""
-            line_end = 0
+            bytes_from_its_start = 0
+            line = b"\n"
             for line in file:
                 if any(row.deferred_call for row in rows_in([line], b'"hook_deferred_tool"')):
                     deferring_line = line
-                    line_end = file.tell()
-            if file.tell() - line_end > RECENT_BYTES:
-                file.write(deferring_line)
+                    bytes_from_its_start = 0
+                bytes_from_its_start += len(line)
+            if bytes_from_its_start > RECENT_BYTES and line != deferring_line:
+                file.write(deferring_line if line.endswith(b"\n") else b"\n" + deferring_line)
 
     def newest(self, count: int, unsaved: list[Summary]) -> list[Summary]:
         """`unsaved` stand in for conversations so new that the engine has not yet written them."""
@@ -1585,7 +1740,7 @@ class Store:
     def delete_if_empty(self, session_id: str) -> None:
         """An engine writes to its conversation as it leaves, even a blank or a deleted one."""
         with suppress(OSError), self._path(session_id).open("rb") as file:
-            if first_question_row(rows_in(file, ASKED)) is None:
+            if all(row.question is None for row in rows_in(file, ASKED)):
                 self.delete(session_id)
 
     def _summary(self, path: Path) -> Summary | None:
@@ -1600,9 +1755,13 @@ class Store:
 
         The engine gives /data/a-b and /data/a/b the same folder.
         """
-        row = first_question_row(rows)
-        if row and folder_identity(Path(row.workspace)) == folder_identity(self._workspace):
-            return row.question
+        first = None
+        for row in rows:
+            if row.question is not None:
+                first = first or row.question
+                # Any will do, so that a damaged path hides nothing.
+                if folder_identity(Path(row.workspace)) == folder_identity(self._workspace):
+                    return first
         return None
 
     def _files(self) -> Iterator[TranscriptFile]:
@@ -1764,10 +1923,6 @@ def events_in(blocks: list[Any], *, from_model: bool) -> Iterator[HistoryEvent]:
                 yield tool_result(tool_id, block.get("content"), block.get("is_error"))
 
 
-def first_question_row(rows: Iterable[Row]) -> Row | None:
-    return next((row for row in rows if row.question is not None), None)
-
-
 # --- An engine's process ---
 
 START_SECONDS = 30
@@ -1904,9 +2059,7 @@ class Scratch:
             "TMPDIR": self._for_engine,
             "CLAUDE_CODE_TMPDIR": self._root,
             "CLAUDE_ENV_FILE": self._env_file,
-            # Without these two, every chart comes with complaints about a read-only cache.
-            "XDG_CACHE_HOME": self._for_commands / "cache",
-            "MPLCONFIGDIR": self._matplotlib,
+            "XDG_CACHE_HOME": self._root / "cache",  # the note names it, so it is the same for all
         }
         variables = {name: str(path) for name, path in paths.items()}
         if isinstance(self._wall, Landlock):
@@ -1940,6 +2093,9 @@ class Scratch:
         lines = [
             # Or every engine's commands would share one TMPDIR, and overwrite each other's drafts.
             f"export TMPDIR={shlex.quote(str(self._for_commands))}",
+            # Or every chart comes with complaints about a read-only cache.
+            f"export MPLCONFIGDIR={shlex.quote(str(self._matplotlib))}",
+            'export XDG_CACHE_HOME="$TMPDIR/cache"',
             # So that when memory runs out, the kernel kills a command and not the server.
             "{ echo 1000 > /proc/self/oom_score_adj; } 2> /dev/null",
             # A copy, so that no conversation can change what the next one reads.
@@ -2138,12 +2294,21 @@ class EngineConfig:
 
 
 def engine_options(
-    config: EngineConfig, start: StartOptions, scratch: Scratch, guard: CallGuard
+    config: EngineConfig,
+    start: StartOptions,
+    scratch: Scratch,
+    guard: CallGuard,
+    after_compaction: sdk.HookCallback,
 ) -> sdk.ClaudeAgentOptions:
     # The model is told of this path, and Write refuses one that leads through a link.
     workspace = os.path.realpath(config.workspace)
     rules = {TOOL_RULES[tool] for tool in config.tools}
     before_each_call = sdk.HookMatcher(hooks=[guard.on_call], timeout=3600, on_failure="block")
+    hooks: dict[Any, list[sdk.HookMatcher]] = {
+        "PreToolUse": [before_each_call],
+        # The SDK passes this name on, though its `HookEvent` lacks it.
+        "SessionStart": [sdk.HookMatcher("compact", [after_compaction])],
+    }
     return sdk.ClaudeAgentOptions(
         cwd=workspace,
         # The note on bubblewrap (see `Scratch`) has a list of paths that is cut short. One more
@@ -2165,7 +2330,7 @@ def engine_options(
         },
         settings=json.dumps(engine_settings()),
         sandbox=scratch.sandbox(),
-        hooks={"PreToolUse": [before_each_call]},
+        hooks=hooks,
         max_turns=config.max_steps,
         max_budget_usd=start.budget_usd or config.max_budget_usd,
         output_format=start.schema and {"type": "json_schema", "schema": start.schema},
@@ -2215,10 +2380,7 @@ PLAIN_VARIABLES = (
     "LD_LIBRARY_PATH", "PYTHON*", "MPL*", "MATPLOTLIBRC", "*_NUM_THREADS",
 )  # fmt: skip
 # Those that we or the engine set, and that a command may have too.
-ADDED_VARIABLES = (
-    "PATH", "SHELL", "PYTHONUNBUFFERED", "MPLCONFIGDIR", "MATPLOTLIBRC", "XDG_CACHE_HOME",
-    "CLAUDE_PID",
-)  # fmt: skip
+ADDED_VARIABLES = ("PATH", "SHELL", "PYTHONUNBUFFERED", "MATPLOTLIBRC", "CLAUDE_PID")
 CREDENTIAL_FILE_VARIABLES = (
     "ANALYST_TOKEN_FILE", "ANTHROPIC_API_KEY_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE",
     "CLAUDE_CODE_CLIENT_KEY",

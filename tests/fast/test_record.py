@@ -6,13 +6,14 @@ import gc
 import os
 import random
 import uuid
+import weakref
 from unittest.mock import Mock
 
 import claude_agent_sdk as sdk
 import pytest
 
 import service
-from service import Refusal, Settings, TurnEvents, Turns
+from service import Refusal, Settings, Turns
 from tests.support.fake_pool import FakePool, question, story
 from tests.support.messages import deltas, result, streamed
 from translator import Failure
@@ -71,18 +72,17 @@ async def test_readers_of_another_replicas_turn_share_one_follower_and_get_the_s
 
 async def test_a_finished_turn_holds_no_memory_and_no_descriptor(replica):
     turns = replica()
-    await finished(turns, "key")
+    held = [weakref.ref(await begun(turns, "key"))]
+    answer(turns)
+    await asyncio.gather(*turns.running.values())
+    turns.pool.jobs.clear()
     gc.collect()
     descriptors = len(os.listdir("/dev/fd"))
     await story(rejoin(turns))
-    rejoin(turns)  # a reader who leaves at once
+    held.append(weakref.ref(rejoin(turns)))  # a reader who leaves at once
     gc.collect()
+    assert [events() for events in held] == [None, None]
     assert len(os.listdir("/dev/fd")) == descriptors
-    assert not [
-        each
-        for each in gc.get_objects()
-        if isinstance(each, TurnEvents) and each.start == {"session_id": SESSION, "type": "session_start"}
-    ]
 
 
 async def test_a_file_cut_anywhere_gives_the_start_of_its_events_and_then_interrupted(replica):

@@ -10,6 +10,7 @@ from PIL import Image
 
 from tests.support.lab import eventually
 from tests.support.offline_model import CALL_COST, bash, script, tool
+from translator import MAX_DEFERRED_BYTES, stored_bytes
 
 RUN = bash("echo ran >> runs")
 
@@ -166,3 +167,16 @@ def test_a_no_whose_turn_fails_leaves_the_next_message_asking(lab, start):
     assert server.yes(asked).finish().refusal() == (409, "stale_approval")
     assert server.chat(no, session_id=asked.session_id).approval and runs(lab.workspace) == []
     assert "said no" in str(lab.model_requests()[-1]["messages"][-1])
+
+
+@pytest.mark.parametrize("letter", ["x", "é", '"'])
+def test_a_call_is_offered_for_approval_only_if_a_yes_can_run_it(server, folder, letter):
+    def ask(count):
+        write = tool("Write", file_path=f"{folder}/large.txt", content=letter) | {"fill": count}
+        return server.chat(script(write), mode="approve")
+
+    fits = (MAX_DEFERRED_BYTES - 200) // (stored_bytes(letter) - len('""'))
+    refused = ask(fits + 200)
+    assert refused.approval is None and "Make it smaller" in refused.results[0]
+    assert server.yes(ask(fits)).story().outcome == "complete"
+    assert (folder / "large.txt").read_text() == letter * fits

@@ -279,3 +279,42 @@ def test_a_file_that_is_mounted_read_only_is_forbidden(lab, start):
     server = start(command=lab.after_mount(mount) or pytest.skip("cannot mount"), ANALYST_WARM_ENGINES=0)
     assert server.call("PUT", "/files/sales.csv", b"x").refusal() == (403, "forbidden")
     assert server.call("DELETE", "/files/sales.csv").refusal() == (403, "forbidden")
+
+
+@pytest.mark.parametrize(
+    ("name", "headers", "status"),
+    [
+        ("data.csv", {"Content-Range": "bytes 3-6/7"}, 400),
+        ("data.csv", {"Content-Encoding": "gzip"}, 415),
+        ("data.csv.gz", {"Content-Encoding": "br"}, 415),
+        ("data.csv.gz", {"Content-Encoding": "gzip, gzip"}, 415),
+        ("data.csv", {"Content-Encoding": "Identity"}, 204),
+        ("DATA.CSV.GZ", {"Content-Encoding": "GZIP"}, 204),
+    ],
+)
+def test_a_part_or_a_packed_copy_never_passes_for_the_file(server, folder, name, headers, status):
+    (folder / name).write_text("old")
+    answer = server.call("PUT", f"/files/{folder.name}/{name}", b"sent", headers)
+    if status == 204:
+        assert (answer.status, (folder / name).read_text()) == (204, "sent")
+    else:
+        assert (answer.refusal(), (folder / name).read_text()) == ((status, "bad_upload"), "old")
+
+
+@pytest.mark.parametrize(("method", "success"), [("GET", 200), ("PUT", 204), ("DELETE", 204)])
+def test_if_unmodified_since(server, folder, method, success):
+    def status(**headers):
+        (folder / "data.csv").write_text("old")
+        os.utime(folder / "data.csv", (0, datetime(2026, 3, 1, 12, 0, 0, 500_000, UTC).timestamp()))
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        return server.call(
+            method, f"/files/{folder.name}/data.csv", b"new" if method == "PUT" else None, headers
+        ).status
+
+    earlier = "Sun, 01 Mar 2026 11:59:59 GMT"
+    for date in (earlier, "Sunday, 01-Mar-26 11:59:59 GMT", "Sun Mar  1 11:59:59 2026"):
+        assert status(if_unmodified_since=date) == 412
+        assert (folder / "data.csv").read_text() == "old"
+    assert status(if_unmodified_since="Sun, 01 Mar 2026 12:00:00 GMT") == success
+    assert status(if_unmodified_since="yesterday") == success
+    assert status(if_unmodified_since=earlier, if_match="*") == success

@@ -86,5 +86,5 @@ def test_a_conversation_with_half_a_last_line_is_continued_and_odd_answers_count
     with (path := plant(lab.root)).open("a") as transcript:
         transcript.write('{"parentUuid":"half","type":"assistant","mess')
     server, questions = start(), [script(step) for step in ({"text": "\n\n"}, {"thinking": "Hm."}, {})]
-    assert [server.chat(question, session_id=path.stem).outcome for question in questions] == ["complete"] * 3
+    assert [server.chat(question, session_id=path.stem).outcome for question in questions] == ["no_answer"] * 3
     assert server.history(path.stem).questions[2:] == questions

@@ -93,3 +93,50 @@ def test_a_request_lowers_the_budget_for_its_own_turn(server):
     assert (story.outcome, story.ending["total_cost_usd"]) == ("max_budget", 2 * CALL_COST)
     assert server.chat(steps, session_id=session_id).outcome == "complete"
     assert server.ask("hi", max_budget_usd=2.01).finish().refusal() == (422, "invalid")
+
+
+LARGE = 1234567890123456789
+IDS = {"type": "object", "properties": {"id": {"type": "integer"}, "ids": {"type": "array"}}}
+
+
+@pytest.mark.parametrize("piece", [None, 7])
+def test_large_integers_are_exact(server, piece):
+    output = {"id": LARGE, "ids": [{"of": -(2**53) - 1}, 10**21 + 1, 0.5, 1e300, str(LARGE)]}
+    steps = answer(id="wrong", ids=[LARGE + 1]), answer(**output) | {"piece": piece}
+    story = server.chat(script(*steps), output_schema=IDS)
+    assert story.ending["output"] == json.loads(story.ending["reply"]) == output
+    assert server.history(story.session_id).endings == [story.ending]
+
+
+def test_a_large_integer_that_the_engine_mends_from_a_string_is_never_rounded(server):
+    story = server.chat(script(answer(id=str(LARGE)), answer(id=LARGE)), output_schema=IDS)
+    assert story.ending["output"] == {"id": LARGE}
+
+
+@pytest.mark.parametrize(("number", "outcome"), [(LARGE, "bad_output"), (2**53 - 1, "complete")])
+def test_an_answer_that_was_not_streamed_is_refused_only_if_it_lost_digits(server, number, outcome):
+    story = server.chat(script(answer(id=number) | {"tries": [{"break": 0}]}), output_schema=IDS)
+    assert story.outcome == outcome
+    assert story.ending.get("output") == ({"id": number} if outcome == "complete" else None)
+
+
+def test_a_schema_that_the_api_refuses_is_named_with_the_reason(server):
+    schema = {"type": "object", "properties": {"Total sales": {"type": "number"}}}
+    refused = server.ask(script(), output_schema=schema, stream=False).finish()
+    assert (refused.status, refused.json()["code"]) == (424, "bad_schema")
+    assert "pattern" in refused.json()["message"]
+
+
+@pytest.mark.parametrize(
+    ("step", "fields", "outcome"),
+    [
+        ({"text": "Paid for."}, {}, "complete"),
+        ({"text": " "}, {}, "max_budget"),
+        ({"text": "Half ", "stop_reason": "max_tokens"}, {}, "max_budget"),
+        ({"text": "Let me look.", **bash("true")}, {}, "max_budget"),
+        ({"text": "Four.", **answer(total=4)}, {"output_schema": TOTAL}, "max_budget"),
+    ],
+)
+def test_the_call_that_passes_the_budget_counts_only_if_it_finishes_a_prose_answer(server, step, fields, outcome):
+    story = server.chat(script(step), max_budget_usd=CALL_COST / 2, **fields)
+    assert (story.outcome, story.ending["total_cost_usd"]) == (outcome, CALL_COST)

@@ -1,5 +1,6 @@
 """Where the real API differs from a simple script. The offline model imitates each case from the documentation."""
 
+import json
 import ssl
 import subprocess
 import threading
@@ -8,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.support.manual import program
-from tests.support.offline_model import CALL_COST, SPEND_LIMIT, TOO_LONG, USAGE, bash, script
+from tests.support.offline_model import CALL_COST, SPEND_LIMIT, TOO_LONG, USAGE, bash, script, tool
 
 LOGIN_LIMIT = {
     "anthropic-ratelimit-unified-status": "rejected",
@@ -93,3 +94,25 @@ def test_compaction_is_told_and_counted_and_history_keeps_all(server):
     assert calls > 1 and story.ending["usage"]["input_tokens"] == calls * USAGE["input_tokens"]
     history = server.history(session_id)
     assert (history.questions, history.prose) == ([*questions, last], "One.Two.Three.")
+
+
+@pytest.mark.parametrize("mode", ["auto", "plan"])
+def test_after_a_compaction_in_mid_turn_the_model_is_told_its_folder_and_mode_again(lab, start, mode):
+    server = start(ANALYST_WARM_ENGINES=0)
+    look = tool("Glob", pattern="none")
+    story = server.chat(script(look, look, {"text": "Late.", "tries": [TOO_LONG]}), mode=mode)
+    told = json.dumps(lab.model_requests()[-1]["messages"])
+    assert story.of("compacting") and "#script" not in told
+    assert f"Your folder is out/{story.session_id}/" in told
+    assert ("change nothing" in told) == (mode == "plan")
+
+
+@pytest.mark.parametrize("silence", [{}, {"text": " \n"}, {"thinking": "Hm."}])
+def test_a_model_that_says_nothing_has_not_answered(server, silence):
+    story = server.chat(script(silence))
+    assert story.outcome == "no_answer" and story.ending["total_cost_usd"] > 0
+
+
+@pytest.mark.parametrize(("mode", "outcome"), [("auto", "complete"), ("plan", "no_answer")])
+def test_a_call_with_no_words_can_be_the_whole_job_but_not_a_plan(server, mode, outcome):
+    assert server.chat(script(tool("Glob", pattern="none"), {}), mode=mode).outcome == outcome
