@@ -1,7 +1,7 @@
 ARG BASE=debian:12-slim
 FROM ${BASE}
 
-# tini reaps the zombies that the sandbox leaves to PID 1.
+# tini reaps the zombies that a wall leaves to PID 1.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends \
       bubblewrap ca-certificates fonts-wqy-microhei poppler-utils python3 python3-venv socat tini \
@@ -9,15 +9,21 @@ RUN apt-get update \
  && useradd --uid 1000 --create-home --shell /bin/bash analyst \
  && install -d -o analyst -g analyst /data
 
-COPY pyproject.toml constraints.txt README.md service.py translator.py /tmp/source/
-RUN python3 -m venv /opt/venv \
- && /opt/venv/bin/pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[analysis]' \
- && rm -rf /tmp/source
+# The libraries have a layer of their own, so that a change of code does not install them again.
+COPY pyproject.toml constraints.txt /opt/source/
+RUN cd /opt/source \
+ && python3 -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
+print(*project["dependencies"], *project["optional-dependencies"]["analysis"], sep="\n")' <pyproject.toml >libraries.txt \
+ && python3 -m venv /opt/venv \
+ && /opt/venv/bin/pip install --no-cache-dir --constraint constraints.txt --requirement libraries.txt
 # Chinese, Japanese and Korean labels. In matplotlib's defaults, so that an operator's own style keeps the fallback.
 RUN defaults=$(echo /opt/venv/lib/python3*/site-packages/matplotlib/mpl-data/matplotlibrc) \
  && sed -i 's/^#font.family: .*/#font.family: sans-serif, WenQuanYi Micro Hei/' "$defaults" \
  && grep -q WenQuanYi "$defaults"
 COPY workspace/products.csv workspace/sales.csv workspace/stores.csv /opt/sample/
+
+COPY README.md confine.py service.py translator.py /opt/source/
+RUN /opt/venv/bin/pip install --no-cache-dir --no-deps /opt/source
 
 ENV PATH=/opt/venv/bin:$PATH LANG=C.UTF-8 ANALYST_WORKSPACE=/data/workspace CLAUDE_CONFIG_DIR=/data/claude
 USER 1000:1000

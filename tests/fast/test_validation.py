@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from service import FIELDS, Question, Refusal, Settings, frame
+from service import FIELDS, Question, Refusal, Settings, frame, load_secret_files
 
 any_text = st.text(st.characters(exclude_categories=()))
 scalars = st.none() | st.booleans() | st.floats() | st.integers() | any_text | st.uuids().map(str)
@@ -184,3 +184,23 @@ def test_settings_made_in_code_are_tidied_as_variables_are():
     made = Settings(allow_anonymous="no", cors_origins="https://App.example/", workspace="data", max_steps=4.0)
     assert (made.local_only, made.cors_origins, made.max_steps) == (True, ("https://app.example",), 4)
     assert made.workspace == Path.cwd() / "data"
+
+
+@pytest.mark.parametrize(
+    ("content", "variable", "words"),
+    [
+        (None, None, "cannot be read"),
+        (b"\n", None, "one line"),
+        (b"hush\nhush", None, "one line"),
+        ("hush".encode("utf-16"), None, "one line"),
+        (b"hush", "another", "differ"),
+    ],
+)
+def test_a_bad_secret_file_stops_the_start_and_is_not_shown(tmp_path, monkeypatch, content, variable, words):
+    if content is not None:
+        (tmp_path / "token").write_bytes(content)
+    variables = {"ANALYST_TOKEN_FILE": str(tmp_path / "token")} | ({"ANALYST_TOKEN": variable} if variable else {})
+    monkeypatch.setattr("os.environ", variables)
+    with pytest.raises(SystemExit, match=f"ANALYST_TOKEN_FILE.*{words}") as refusal:
+        load_secret_files()
+    assert "hush" not in str(refusal.value).replace(str(tmp_path), "")

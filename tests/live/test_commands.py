@@ -93,3 +93,14 @@ def test_the_demos_approval_plan_and_json_lines_work(server, shared_lab):
     for words in ('"approval_id"', "**Millpond** took the most in March", "Shall I go ahead?", "/revenue.png"):
         assert words in printed
     assert json.loads(printed.splitlines()[-1])["output"] == {"name": "Millpond", "revenue": 67259.95}
+
+
+def test_secrets_come_from_files_as_an_editor_saves_them(lab, start):
+    (lab.root / "token").write_bytes(b"\xef\xbb\xbfsesame-token\r\n")
+    (lab.root / "key").write_text("offline-key-in-a-file\n")
+    files = {"ANALYST_TOKEN_FILE": lab.root / "token", "ANTHROPIC_API_KEY_FILE": lab.root / "key"}
+    server = start(ANTHROPIC_API_KEY=None, **files)
+    assert server.call("GET", "/files").refusal() == (401, "unauthorized")
+    server.headers = {"Authorization": "Bearer sesame-token"}
+    assert server.chat(script(bash("echo $ANTHROPIC_API_KEY"))).results == ["offline-key-in-a-file"]
+    assert not server.logged("unknown_setting")

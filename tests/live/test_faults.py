@@ -92,7 +92,7 @@ def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start):
     eventually(lambda: not lab.processes())
 
 
-@pytest.mark.usefixtures("sandbox")
+@pytest.mark.usefixtures("bubblewrap")
 def test_an_engine_killed_as_it_starts_leaves_no_helper(lab, start):
     patch = {"claude_agent_sdk.ClaudeSDKClient.get_server_info": "killing_the_engine"}
     server = start(patch=patch, ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0)

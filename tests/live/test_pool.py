@@ -44,12 +44,11 @@ def test_conversations_keep_their_engines_until_the_cap_and_then_the_longest_idl
     assert engine_of(server, session_id=team[0][1]) == team[0]
 
 
-@pytest.mark.usefixtures("sandbox")
-def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(lab, start):
+def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(lab, start, wall):
     openings, sizes, session_id = set(), [], None
     (lab.workspace / ".claude/.cc-writes").mkdir(parents=True)  # as after a workspace's first command
     for _ in range(2):
-        server = start(ANALYST_SANDBOX="on")
+        server = start(ANALYST_SANDBOX=wall)
         settled(server, 1)
         newest = server.chat(script(bash("true"))).session_id
         request = lab.model_requests()[-1]
@@ -60,19 +59,26 @@ def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(l
     assert len(openings) == 1 and sizes[1] - sizes[0] < 1000
 
 
-@pytest.mark.usefixtures("sandbox")
-def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start):
-    server, other = (start(ANALYST_SANDBOX="on") for _ in range(2))
+def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start, wall):
+    server, other = (start(ANALYST_SANDBOX=wall) for _ in range(2))
     first = server.chat(script(bash("touch $TMPDIR/draft")))
     assert other.chat(script(bash("ls $TMPDIR | grep -c draft; true"))).results == ["0"]
     other.stop()
     assert server.chat(script(bash("ls $TMPDIR | grep draft")), session_id=first.session_id).results == ["draft"]
 
 
-@pytest.mark.parametrize("victims", ["analyst-*", "analyst-*/own/*/*.sock", "analyst-*/claude-*/tmp-*"])
-@pytest.mark.usefixtures("sandbox")
-def test_a_temp_cleaner_costs_nothing(lab, start, victims):
-    server = start(ANALYST_SANDBOX="on")
+@pytest.mark.parametrize(
+    ("wall", "victims"),
+    [
+        ("bubblewrap", "analyst-*"),
+        ("bubblewrap", "analyst-*/own/*/*.sock"),
+        ("bubblewrap", "analyst-*/claude-*/tmp-*"),
+        ("landlock", "analyst-*/own/*/rules"),
+    ],
+    indirect=["wall"],
+)
+def test_a_temp_cleaner_costs_nothing(lab, start, wall, victims):
+    server = start(ANALYST_SANDBOX=wall)
     session_id = server.chat(script()).session_id
     settled(server, 2)
     subprocess.run(f"rm -r {victims}", shell=True, cwd=lab.root / "tmp", check=True)

@@ -1,17 +1,25 @@
 #!/usr/bin/env bash
-# Builds the image and uses it as its owner would, with the offline model inside. Needs curl and jq.
+# Builds the image and uses it as its owner would, with `run` and then with compose.yaml. The offline model runs inside.
+# Needs curl and jq.
 #   RUNTIME       docker (the default) or podman, with any global flags
+#   COMPOSE       the compose command, "$RUNTIME compose" by default
 #   BUILD_FLAGS   added to `build`          RUN_FLAGS   added to `run`
-#   NETWORK=host  where ports cannot be published
+#   NETWORK=host  where ports cannot be published; it leaves compose.yaml out
 #   PORT          on loopback, 8000 by default
 #   KEEP_CHART    a file for the chart with CJK labels, to look at
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 read -ra runtime <<<"${RUNTIME:-docker}"
+read -ra compose_command <<<"${COMPOSE:-${runtime[*]} compose}"
 read -ra build_flags <<<"${BUILD_FLAGS:-}"
 read -ra run_flags <<<"${RUN_FLAGS:-}"
-name=analyst-stream-test-$$ image=localhost/analyst-stream:test port=${PORT:-8000} token=test-token
+name=analyst-stream-test-$$
+image=localhost/analyst-stream:test
+port=${PORT:-8000}
+model_port=$((port + 1))
+token=test-token
+key=offline-dummy-key
 scratch=$(mktemp -d)
 if [[ ${NETWORK:-} == host ]]; then
   network=(--network host) listen=(--host 127.0.0.1 --port "$port")
@@ -20,6 +28,7 @@ else
 fi
 
 box() { "${runtime[@]}" "$@"; }
+compose() { "${compose_command[@]}" -p "$name" --project-directory "$scratch" -f compose.yaml -f "$scratch/test.yaml" "$@"; }
 api() { curl --silent --show-error --fail-with-body --no-buffer -H "Authorization: Bearer $token" "127.0.0.1:$port$1" "${@:2}"; }
 ask() { api /chat -d "$(jq -n --arg message "$1" --arg id "${2:-}" '{$message, session_id: (if $id == "" then null else $id end)}')"; }
 ending() { sed -n 's/^data: //p' | tail -n 1; }
@@ -29,14 +38,38 @@ output_of() { run_bash "$1" | results; }
 expect() { [[ $2 == "$3" ]] && echo "ok    $1" || { echo "FAIL  $1: got '$2', wanted '$3'"; box logs "$name" || true; exit 1; }; }
 eventually() { for _ in $(seq 150); do "$@" >/dev/null 2>&1 && return; sleep 0.2; done; expect "$*" never sometime; }
 
-start() {
-  box run --detach --name "$name" ${run_flags[@]+"${run_flags[@]}"} "${network[@]}" --volume "$name:/data" "$@" \
-    --volume "$PWD/tests:/tests:ro" --env ANALYST_TOKEN=$token --env ANTHROPIC_API_KEY=offline-dummy-key \
-    --env ANTHROPIC_BASE_URL=http://127.0.0.1:$((port + 1)) "$image" "${listen[@]}" >/dev/null
-  box exec --detach --workdir / "$name" python -m tests.support.offline_model $((port + 1)) >/dev/null
+start_model() {
+  box exec --detach --workdir / "$name" python -m tests.support.offline_model $model_port >/dev/null
   eventually api /healthz
 }
-trap 'box rm --force "$name" >/dev/null 2>&1; box volume rm "$name" >/dev/null 2>&1; rm -rf "$scratch"' EXIT
+
+start() {
+  box run --detach --name "$name" ${run_flags[@]+"${run_flags[@]}"} "${network[@]}" --volume "$name:/data" \
+    --volume "$PWD/tests:/tests:ro" --env ANALYST_SANDBOX=on --env ANALYST_TOKEN=$token --env ANTHROPIC_API_KEY=$key \
+    --env ANTHROPIC_BASE_URL=http://127.0.0.1:$model_port "$@" "$image" "${listen[@]}" >/dev/null
+  start_model
+}
+
+# Names each thing that a command can reach, and should not.
+leaks() {
+  ask 'A private matter. #script []' >/dev/null
+  output_of "
+    secrets() { env; cat /proc/*/environ /run/secrets/*; }
+    secrets 2>&1 | grep -aq dummy-ke[y] && echo key
+    secrets 2>&1 | grep -aq test-toke[n] && echo token
+    grep -rqs 'private matte[r]' /data/claude/projects /proc/*/root/data/claude/projects && echo conversation
+    grep -rqs 'private matte[r]' /data/claude/analyst-stream && echo record
+    python3 -c 'import socket; socket.create_connection((\"127.0.0.1\", $model_port), 5)' 2>/dev/null && echo network
+    echo end" | xargs
+}
+
+clean_up() {
+  [[ ! -e $scratch/test.yaml ]] || compose down --volumes --timeout 0 || true
+  box rm --force "$name" || true
+  box volume rm "$name" || true
+  rm -rf "$scratch"
+}
+trap 'clean_up >/dev/null 2>&1' EXIT
 
 box build ${build_flags[@]+"${build_flags[@]}"} --tag "$image" .
 
@@ -49,6 +82,8 @@ if [[ ${listen[*]} == *8000 ]]; then
   check=$(box image inspect "$image" | jq -r '.[0] | (.Config.Healthcheck // .Healthcheck).Test[3]')
   expect "the health check passes" "$(box exec "$name" python -c "${check:?}" && echo passes)" passes
 fi
+wall=$(api /healthz | jq -r .confinement)
+expect "$wall hides the secrets, the conversations and the network" "$(leaks)" end
 expect "sample data on first use" "$(api /files | jq -c '[.files[].path]')" '["products.csv","sales.csv","stores.csv"]'
 libraries="duckdb, matplotlib, openpyxl, pandas, pyarrow, pypdf, python_calamine, scipy, tabulate"
 expect "the agent has its libraries" "$(output_of "python3 -c 'import $libraries; print(1)'")" 1
@@ -69,12 +104,6 @@ api "/files/$(jq -r '.files[0]' <<<"$result")" -o "$scratch/chart"
 expect "the chart is a PNG" "$(head -c 4 "$scratch/chart" | tail -c 3)" PNG
 expect "the report has the upload's figures" "$(api "/files/$(jq -r '.files[1]' <<<"$result")" | grep Quarry)" "| Quarry Hill | 1,000.50 |"
 
-sandbox=$(api /healthz | jq .sandbox)
-if [[ $sandbox == true ]]; then
-  secrets='(env; cat /proc/*/environ /proc/*/root/data/claude/projects/*/* /data/claude/projects/*/*) 2>&1 | grep -ac -e dummy-ke[y] -e test-toke[n] -e monthl[y]; true'
-  expect "the sandbox hides secrets and conversations" "$(output_of "$secrets" | head -n 1)" 0
-fi
-
 session=$(jq -r .session_id <<<"$result")
 run_bash "sleep 99" "$session" >"$scratch/stream" &
 eventually grep tool_use_start "$scratch/stream"
@@ -92,4 +121,61 @@ expect "nor through /files" "$(api /files/inputs/a.csv -X DELETE 2>/dev/null | j
 expect "the conversation goes on" "$(ask 'Again. #script [{"recall": true}]' "$session" | ending | jq -r .reply)" \
   "Chart monthly revenue by store. |  | Again."
 expect "the upload is kept" "$(api /files/sales.csv)" "$(cat "$scratch/sales.csv")"
-echo "The container passes. Sandbox on inside: $sandbox"
+
+run_bash "sleep 99" "$session" >"$scratch/stream" 2>/dev/null &
+eventually grep tool_use_start "$scratch/stream"
+box rm --force "$name" >/dev/null
+wait $! || true
+start --env ANALYST_SANDBOX=off
+expect "a killed container's turn is on record" \
+  "$(api "/sessions/$session" | jq -r '[.turns[].ending | .code // .type] | join(" ")')" "complete shutting_down complete interrupted"
+expect "with no wall, the check of leaks fails" "$(leaks)" "key token conversation record network end"
+box rm --force "$name" >/dev/null
+
+if [[ ${NETWORK:-} == host ]]; then
+  echo "The container passes behind $wall. compose.yaml was not tried, since it publishes a port."
+  exit
+fi
+
+# compose.yaml as it is, but for the model, the port and a limit that a test can afford to reach.
+mkdir -m 700 "$scratch/.secrets"
+echo $token >"$scratch/.secrets/token"
+echo $key >"$scratch/.secrets/api_key"
+chmod 644 "$scratch"/.secrets/*
+cat >"$scratch/test.yaml" <<END
+services:
+  analyst:
+    image: $image
+    container_name: $name
+    ports: !override ["127.0.0.1:$port:8000"]
+    environment: {ANTHROPIC_BASE_URL: "http://127.0.0.1:$model_port"}
+    volumes: ["$PWD/tests:/tests:ro"]
+    mem_limit: 1g
+    memswap_limit: 1g
+END
+compose up --detach --no-build
+start_model
+expect "compose: the token's file is in force" "$(curl -s "127.0.0.1:$port/files" | jq -r .code)" unauthorized
+expect "compose: the wall hides the secret files too" "$(leaks)" end
+expect "compose: a chart is drawn under a read-only root" \
+  "$(ask "Chart monthly revenue by store." | ending | jq '.files | length')" 2
+
+run_bash "until [ -e .go ]; do sleep 0.1; done; echo went on" >"$scratch/stream" &
+eventually grep tool_use_start "$scratch/stream"
+# Each process is smaller than an engine, so the kernel would otherwise pick an engine.
+greedy=$(run_bash "for n in \$(seq 30); do python3 -c 'import time; held = b\"x\" * 50_000_000; time.sleep(8)' & done; wait")
+expect "compose: of many small scripts, some die" "$(results <<<"$greedy" | grep -cm1 Killed) $(ending <<<"$greedy" | jq -r .type)" "1 complete"
+greedy=$(run_bash "python3 -c 'held = [b\"x\" * 10_000_000 for _ in range(200)]'")
+expect "compose: a greedy script dies, and its turn is told" \
+  "$(results <<<"$greedy" | head -n 1) $(ending <<<"$greedy" | jq -r .type)" "failed: Exit code 137 complete"
+output_of "touch .go" >/dev/null
+wait $!
+expect "compose: another turn and the server go on" \
+  "$(results <"$scratch/stream") $(box inspect "$name" | jq '.[0].RestartCount')" "went on 0"
+
+run_bash "sleep 12; echo finished" >"$scratch/stream" &
+eventually grep tool_use_start "$scratch/stream"
+compose stop
+wait $!
+expect "compose: a stop lets a turn finish" "$(ending <"$scratch/stream" | jq -r .type)" complete
+echo "The container passes behind $wall."

@@ -1,4 +1,4 @@
-"""`make installs`: a wheel, and an install from git, each serve a turn outside the checkout. Downloads packages."""
+"""`make installs`: a wheel and an install from git each serve a confined turn. It downloads packages."""
 
 import subprocess
 import sys
@@ -19,7 +19,8 @@ def main():
             subprocess.run([sys.executable, "-m", "venv", lab.root / name], check=True)
             pip(lab.root / name / "bin/python", "install", source)
             command = [lab.root / name / "bin/analyst-stream", "--workspace", lab.workspace]
-            server = lab.start(command=command, PYTHONPATH=None, ANALYST_WORKSPACE=None, PATH="/usr/bin:/bin")
+            bare = {"PYTHONPATH": None, "ANALYST_WORKSPACE": None, "PATH": "/usr/bin:/bin"}
+            server = lab.start(command=command, ANALYST_SANDBOX="landlock", **bare)  # which needs the launcher
             reply = server.chat(MARCH).ending["reply"]
             assert "took the most in March" in reply, reply
             print(f"{name}: {reply}")

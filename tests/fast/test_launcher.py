@@ -1,0 +1,126 @@
+"""confine.py by itself, as the engine runs it."""
+
+import errno
+import os
+import runpy
+import shlex
+import socket
+import struct
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.lab import put
+from translator import LAUNCHER, Landlock, NoWall
+
+pytestmark = pytest.mark.usefixtures("landlock")
+AS_ON_AN_OLD_KERNEL = """
+import runpy, sys
+main = runpy.run_path(sys.argv.pop(1))["main"]
+main.__globals__["landlock_version"] = lambda: 1
+main()"""
+
+
+@pytest.fixture
+def confined(tmp_path):
+    """Runs a command that may write in work/, and not read private/."""
+    (tmp_path / "work").mkdir()
+    put(tmp_path / "private/key", "hush")
+    put(tmp_path / "data", "data")
+
+    def run(command, hide="private", python=()):
+        rules = f"write={tmp_path}/work\0hide={tmp_path}/{hide}\0keep=PATH\0"
+        (tmp_path / "rules").write_text(rules)
+        launch = [sys.executable, "-IS", *python, LAUNCHER, tmp_path / "rules", command]
+        env = {"PATH": "/usr/bin:/bin", "SHELL": "/bin/bash", "SECRET": "hush"}
+        return subprocess.run(launch, env=env, cwd=tmp_path / "work", capture_output=True, text=True, timeout=30)
+
+    return run
+
+
+def python(code):
+    return shlex.join([sys.executable, "-IS", "-c", code])
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "output"),
+    [
+        ("cat ../data; echo \"$SECRET\" 'é $x'", 0, "data é $x\n"),
+        ("echo a; exit 3", 3, "a\n"),
+        ("kill -9 $$", 137, ""),
+        ("yes | head -1; echo ${PIPESTATUS[0]}", 0, "y\n141\n"),
+        ("echo a && pwd -P >| ../folder", 0, "a\n"),
+    ],
+)
+def test_a_command_runs_as_it_would_in_a_shell(confined, command, status, output):
+    done = confined(command)
+    assert (done.returncode, done.stdout, done.stderr) == (status, output, "")
+
+
+@pytest.mark.parametrize("python_flags", [(), ("-c", AS_ON_AN_OLD_KERNEL)], ids=["this kernel", "Linux 5.13"])
+def test_no_other_name_reads_a_hidden_file_or_changes_one_outside(confined, tmp_path, python_flags):
+    (tmp_path / "link").symlink_to("private")
+    tries = [
+        "cat ../private/key ../link/key /proc/self/root$PWD/../private/key /proc/$PPID/environ",
+        "ln -s ../private/key soft; ln ../private/key hard; mv ../private/key moved; cat soft hard moved",
+        "echo x >> ../data; rm ../data; mv ../data .; ln ../data copy && echo x > copy",
+        python("import os; os.truncate('../data', 0)"),
+        python("import os; os.open('../data', os.O_RDONLY | os.O_TRUNC)"),
+        "echo old > mine; echo new > mine; cat mine",
+    ]
+    assert confined("; ".join(tries), python=python_flags).stdout == "new\n"
+    assert [(tmp_path / name).read_text() for name in ("private/key", "data")] == ["hush", "data"]
+
+
+def test_a_datagram_pair_reaches_no_socket_of_the_machine(confined):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind("")
+        send = f"import socket as s; s.socketpair(type=s.SOCK_DGRAM)[0].sendto(b'x', {listener.getsockname()!r})"
+        assert "PermissionError" in confined(python(send)).stderr
+
+
+@pytest.mark.parametrize("hide", ["work/key", "to-work"])
+def test_a_command_that_cannot_be_confined_does_not_run(confined, tmp_path, hide):
+    (tmp_path / "to-work").symlink_to("work/key")
+    done = confined("touch ran", hide=hide)
+    assert (done.returncode, os.listdir(tmp_path / "work")) == (126, [])
+    assert "could not be confined" in done.stderr
+
+
+def test_a_workspace_that_holds_the_launcher_is_refused():
+    with pytest.raises(NoWall, match="is in the workspace"):
+        Landlock.tried(LAUNCHER.parent)
+
+
+def verdict_of(steps, processor, number, *arguments):
+    """Runs a seccomp filter as the kernel would: 0 if the call may go on, or else its error."""
+    call = struct.pack("II8x3Q", number, processor, *arguments, *[0] * (3 - len(arguments)))
+    place = value = 0
+    while True:
+        operation, skip_if_true, skip_if_false, operand = struct.unpack("HBBI", steps[place])
+        place += 1
+        match operation:
+            case 0x20:
+                (value,) = struct.unpack_from("I", call, operand)
+            case 0x54:
+                value &= operand
+            case 0x15:
+                place += skip_if_true if value == operand else skip_if_false
+            case 0x35:
+                place += skip_if_true if value >= operand else skip_if_false
+            case _:
+                return operand & 0xFFFF
+
+
+@pytest.mark.parametrize(
+    ("machine", "processor", "its_32_bit_form", "read", "make_socket", "make_pair"),
+    [("x86_64", 0xC000003E, 0x40000003, 0, 41, 53), ("aarch64", 0xC00000B7, 0x40000028, 63, 198, 199)],
+)
+def test_each_processors_filter(machine, processor, its_32_bit_form, read, make_socket, make_pair):
+    steps = runpy.run_path(LAUNCHER)["system_call_filter"](machine, guard_truncation=True)
+    assert verdict_of(steps, processor, read) == 0
+    assert verdict_of(steps, processor, make_socket, socket.AF_INET) == errno.EACCES
+    assert verdict_of(steps, processor, make_pair, socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_CLOEXEC) == 0
+    assert verdict_of(steps, processor, make_pair, socket.AF_UNIX, socket.SOCK_DGRAM) == errno.EACCES
+    assert verdict_of(steps, its_32_bit_form, read) == errno.ENOSYS

@@ -1,0 +1,156 @@
+"""What a command can reach, behind each wall."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support.lab import eventually, put
+from tests.support.offline import API_KEY, BIN
+from tests.support.offline_model import bash, script
+
+AT_HOME = (".ssh/id", ".aws/a", ".azure/a", ".gnupg/a", ".config/gcloud/a", ".config/gh/a", ".kube/a", ".netrc")
+
+
+def python(code):
+    return bash(f"python3 -c {shlex.quote(code)}")
+
+
+def test_a_command_finds_no_secret_and_writes_only_in_its_two_folders(lab, start, wall):
+    put(lab.home / ".claude/.credentials.json", json.dumps({"note": "hush-login"}))
+    put(lab.root / "cloud.json", "hush-cloud")
+    put(lab.root / "token", "hush-token")
+    put(lab.root / "elsewhere/data.csv", "shared data")
+    for name in AT_HOME:
+        put(lab.home / name, "hush-home")
+    (lab.home / ".npm/_logs").mkdir(parents=True)
+    files = {"ANALYST_TOKEN_FILE": lab.root / "token", "GOOGLE_APPLICATION_CREDENTIALS": lab.root / "cloud.json"}
+    server = start(ANALYST_SANDBOX=wall, DATABASE="hush-database", **files)
+    server.headers = {"Authorization": "Bearer hush-token"}
+    server.chat(script(text="hush-conversation"))
+    own_processes = f"/proc/{{self,$PPID,$CLAUDE_PID,{server.process.pid}}}/environ"
+    reads = f"env; cat {own_processes} {lab.root}/cloud.json {lab.root}/token; find ~ -type f -exec cat {{}} +"
+    writes = f"touch {lab.root}/made ~/made ~/.npm/_logs/made 2>/dev/null; touch made $TMPDIR/made && echo written"
+    unconfined = {"tools": [["Bash", {"command": f"touch {lab.root}/made", "dangerouslyDisableSandbox": True}]]}
+    story = server.chat(
+        script(
+            bash(f"({reads}) 2>&1 | grep -ac -e hus[h]- -e {API_KEY[:-1]}[y]; true"),
+            bash(writes),
+            bash(f"cat {lab.root}/elsewhere/data.csv"),
+            unconfined,
+        )
+    )
+    assert story.results[:3] == ["0", "written", "shared data"]
+    made = [path for path in lab.root.rglob("made") if "tmp" not in path.relative_to(lab.root).parts]
+    assert made == [lab.workspace / "made"]
+    assert (server.health()["sandbox"], server.health()["confinement"]) == (True, wall)
+
+
+def test_a_command_reaches_no_socket_and_still_runs_in_parallel(lab, start, wall):
+    server = start(ANALYST_SANDBOX=wall)
+    with (
+        socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp,
+        socket.create_server(str(lab.root / "stream"), family=socket.AF_UNIX) as unix_stream,
+    ):
+        udp.bind(("127.0.0.1", 0))
+        tries = [
+            f"s.create_connection(('127.0.0.1', {server.port}))",
+            f"s.socket(type=s.SOCK_DGRAM).sendto(b'x', {udp.getsockname()})",
+            f"s.socket(s.AF_UNIX).connect({unix_stream.getsockname()!r})",
+        ]
+        through_a_proxy = f"curl -sf -m 5 --noproxy '' {lab.model.url}/ || echo unreachable"
+        pool = "import multiprocessing as m; print(m.Pool(2).map(abs, [-1, -2]))"
+        steps = [python(f"import socket as s; {each}") for each in tries]
+        story = server.chat(script(*steps, bash(through_a_proxy), python(pool)))
+        for listener, receive in ((udp, lambda: udp.recv(1)), (unix_stream, unix_stream.accept)):
+            listener.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                receive()
+    assert story.of("tool_result")[0]["is_error"]
+    assert (story.results[3].split()[0], story.results[4]) == ("unreachable", "[1, 2]")
+
+
+def test_a_command_cannot_read_a_concurrent_ones_output(lab, start, wall):
+    server = start(ANALYST_SANDBOX=wall)
+    running = server.ask(script(bash("echo hush-$((6 * 7)); touch here; sleep 99")))
+    eventually((lab.workspace / "here").exists)
+    assert any("hush-42" in path.read_text() for path in lab.root.rglob("*.output"))
+    assert server.chat(script(bash(f"grep -rs hush-4[2] {lab.root}/tmp | wc -l"))).results == ["0"]
+    running.hang_up()
+
+
+def test_nothing_outlives_its_command_or_its_killed_engine(lab, start, wall):
+    server = start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+    escape = "nohup sleep 71 >/dev/null 2>&1 & (setsid sleep 71 >/dev/null 2>&1 &)"
+    exchange = server.ask(script(bash(f"{escape}; until [ -e .go ]; do sleep 0.02; done"), bash(f"{escape}; sleep 72")))
+    first = eventually(lambda: len(pids := lab.processes("sleep 71")) == 2 and pids)
+    (lab.workspace / ".go").touch()
+    eventually(lambda: lab.processes("sleep 72") and not any(map(psutil.pid_exists, first)))
+    (engine,) = server.engines()
+    os.kill(engine, signal.SIGKILL)
+    assert exchange.story().outcome == "engine_failed"
+    eventually(lambda: not lab.processes())
+
+
+def test_a_command_is_first_to_go_and_its_drafts_end_with_its_conversation(lab, start, wall_or_none):
+    long_tmpdir = lab.root / ("t" * 60)
+    long_tmpdir.mkdir()
+    server = start(ANALYST_SANDBOX=wall_or_none, ANALYST_MAX_CONCURRENCY=1, TMPDIR=long_tmpdir)
+    leave = "mkdir -p $TMPDIR/left/deep; chmod 500 $TMPDIR/left; cat /proc/self/oom_score_adj"
+    look = bash("ls $TMPDIR | grep -c left; echo $TMPDIR")
+    seen = []
+    for _ in range(3):  # there are at most two engines
+        story = server.chat(script(look, bash(leave)))
+        count, tmpdir = story.results[0].split()
+        assert (count, story.results[1]) == ("0", "1000")
+        seen.append(tmpdir)
+    assert len(set(seen)) < 3
+    assert bool(server.logged("long_tmpdir")) == (wall_or_none == "bubblewrap")
+    server.stop()
+    assert not any(map(os.path.exists, seen))
+
+
+def test_each_conversation_gets_its_own_copy_of_the_servers_font_cache(lab, start, wall):
+    server = start(ANALYST_SANDBOX=wall)
+    server.chat(script(bash("mkdir -p $MPLCONFIGDIR; echo planted > $MPLCONFIGDIR/planted")))
+    (fonts,) = eventually(lambda: list(lab.root.glob("tmp/analyst-*/fonts")))
+    story = server.chat(script(bash(f"touch {fonts}/planted 2>/dev/null; ls $MPLCONFIGDIR")))
+    assert story.results == os.listdir(fonts) and story.results[0].startswith("fontlist")
+
+
+@pytest.fixture
+def without_bubblewrap(lab):
+    for name in ("bwrap", "socat"):
+        put(lab.root / "broken" / name, "#!/bin/sh\necho 'No permissions to create a namespace' >&2; exit 1")
+        (lab.root / "broken" / name).chmod(0o755)
+    return {"PATH": f"{lab.root}/broken:/usr/bin:/bin"}
+
+
+@pytest.mark.usefixtures("landlock")
+def test_where_bubblewrap_cannot_run_landlock_stands_in(start, without_bubblewrap):
+    server = start(ANALYST_SANDBOX="on", **without_bubblewrap)
+    assert server.health()["confinement"] == "landlock"
+    assert server.chat(script(bash("command -v python3"))).results == [f"{BIN}/python3"]
+
+
+@pytest.mark.usefixtures("landlock")
+def test_where_neither_wall_stands(lab, start, without_bubblewrap):
+    # Landlock cannot hide a credential that is kept in the workspace.
+    neither = without_bubblewrap | {"GOOGLE_APPLICATION_CREDENTIALS": lab.workspace / "cloud.json"}
+    reasons = {"bubblewrap": "No permissions", "landlock": "cloud.json cannot be hidden"}
+    server = start(ANALYST_SANDBOX="auto", **neither)
+    assert all(reason in server.logged("sandbox_off")[0]["detail"] for reason in reasons.values())
+    assert [server.health()[name] for name in ("sandbox", "confinement", "problem")] == [False, None, None]
+    for setting in ("on", *reasons):
+        env = lab.environment(ANALYST_SANDBOX=setting, **neither)
+        refused = subprocess.run([BIN / "analyst-stream"], env=env, capture_output=True, text=True, timeout=60)
+        (line,) = refused.stderr.splitlines()
+        assert refused.returncode == 1 and line.startswith("ANALYST_SANDBOX")
+        assert {name for name, reason in reasons.items() if reason in line} == (
+            {setting} & set(reasons) or set(reasons)
+        )
