@@ -533,7 +533,7 @@ class Engine:
         self._guard = CallGuard(first_job)
         self._turns = 0
         self._mode: Mode = "auto"  # of its latest turn
-        # Set while it may be working on a turn, which then gets its messages as it is stopped.
+        # Set while it may be working on a turn or a clear, which gets its messages as it is stopped.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
         scratch = Scratch(config, self.session_id)
         options = engine_options(
@@ -648,16 +648,21 @@ class Engine:
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
-        new_id = self.session_id
+        old_id = self.session_id
+
+        def on_message(message: sdk.Message) -> None:
+            if isinstance(message, sdk.ResultMessage) and message.session_id != old_id:
+                self._tidy()
+                self._conversation = Conversation(message.session_id, blank=True)
+
+        self._on_last_message = on_message  # or a cancellation would leave an empty transcript
         async with asyncio.timeout(ANSWER_SECONDS):
             await self._process.client.query("/clear")
             async for message in self._process.client.receive_response():
-                if isinstance(message, sdk.ResultMessage) and not message.is_error:
-                    new_id = message.session_id
-        if new_id == self.session_id:
+                on_message(message)
+        self._on_last_message = None
+        if self.session_id == old_id:
             raise EngineError("It did not leave its conversation.")
-        self._tidy()
-        self._conversation = Conversation(new_id, blank=True)
         await self._process.scratch.empty_for_commands()
 
     async def close(self) -> None:

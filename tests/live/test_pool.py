@@ -159,3 +159,10 @@ def test_an_engine_that_cannot_start_is_reported_retried_slowly_and_recovers(lab
     assert "no-such-flag" in server.logged("engine_stderr")[0]["detail"]
     broken.unlink()
     eventually(lambda: server.call("GET", "/healthz").status == 200, 40)
+
+
+def test_an_engine_that_is_closed_as_it_is_cleared_leaves_no_empty_conversation(lab, start):
+    server = start(patch={"claude_agent_sdk.ClaudeSDKClient.query": "never_returning"})
+    eventually(lambda: (lab.root / "sent").exists() and lab.transcripts())
+    server.stop()
+    assert not lab.transcripts()

@@ -132,3 +132,14 @@ def waiting_for_a_flag(start):
         await start(process)
 
     return wait_first
+
+
+def never_returning(query):
+    """Leaves a file named `sent` in the service's folder."""
+
+    async def send_and_wait(*arguments):
+        await query(*arguments)
+        open("sent", "w").close()
+        await asyncio.Event().wait()
+
+    return send_and_wait
