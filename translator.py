@@ -533,7 +533,7 @@ class Engine:
         self._guard = CallGuard(first_job)
         self._turns = 0
         self._mode: Mode = "auto"  # of its latest turn
-        # Set while it may be working on a turn or a clear, which gets its messages as it is stopped.
+        # Set while it may be in a turn or a clear, which then gets its messages as it is stopped.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
         scratch = Scratch(config, self.session_id)
         options = engine_options(

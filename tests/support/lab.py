@@ -37,6 +37,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def in_private_mounts(mount):
+    """The start of a command that runs after that mount, which only it sees; or None where that is not allowed."""
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"]
+    return private if subprocess.run([*private, "true"], capture_output=True).returncode == 0 else None
+
+
 class Server(Client):
     def __init__(self, process, port, log_path):
         super().__init__(port)
@@ -114,9 +120,8 @@ class Lab:
 
     def after_mount(self, mount):
         """A command that serves with a mount that only it sees, or None where that is not allowed."""
-        private = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"]
-        allowed = subprocess.run([*private, "true"], capture_output=True).returncode == 0
-        return [*private, sys.executable, "-m", "service"] if allowed else None
+        private = in_private_mounts(mount)
+        return private and [*private, sys.executable, "-m", "service"]
 
     def model_requests(self):
         return self.model.call("GET", "/requests").json()

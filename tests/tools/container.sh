@@ -153,7 +153,7 @@ services:
     mem_limit: 1g
     memswap_limit: 1g
 END
-compose up --detach --no-build
+compose --progress quiet up --detach --no-build
 start_model
 expect "compose: the token's file is in force" "$(curl -s "127.0.0.1:$port/files" | jq -r .code)" unauthorized
 expect "compose: the wall hides the secret files too" "$(leaks)" end
@@ -175,7 +175,7 @@ expect "compose: another turn and the server go on" \
 
 run_bash "sleep 12; echo finished" >"$scratch/stream" &
 eventually grep tool_use_start "$scratch/stream"
-compose stop
+compose --progress quiet stop
 wait $!
 expect "compose: a stop lets a turn finish" "$(ending <"$scratch/stream" | jq -r .type)" complete
 echo "The container passes behind $wall."

@@ -1,0 +1,301 @@
+"""What the clients of `make soak` do, and what each must see."""
+
+import os
+import random
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from tests.support.offline_model import CALL_COST, SPEND_LIMIT, TOO_LONG, bash, script, tool
+from tests.tools.replicas import Cut
+
+RESTARTS_UNTIL = 0.8  # of the run, so that the last servers live long enough to show a leak
+WORDS = {"text": "word ", "repeat": 20}
+ENDLESS = {"text": "word ", "repeat": 9999, "pace": 0.02}
+# name: (weight, steps, the right outcome)
+TURNS = {
+    "plain": (90, [WORDS], "complete"),
+    "tool": (20, [bash("mkdir -p $OUT; echo $RANDOM > $OUT/soak.txt"), WORDS], "complete"),
+    "thinking": (4, [WORDS | {"thinking": "Hm."}], "complete"),
+    "overloaded once": (4, [WORDS | {"tries": [{"status": 529}]}], "complete"),
+    "cut once": (4, [WORDS | {"tries": [{"cut": 5}]}], "complete"),
+    "error event": (3, [WORDS | {"tries": [{"break": 5}]}], "complete"),
+    "refused": (1, [{"status": 400}], "model_error"),
+    "declined": (1, [WORDS | {"stop_reason": "refusal"}], "model_error"),
+    "spend limit": (1, [SPEND_LIMIT], "model_error"),
+    "wrong key": (1, [{"status": 401}], "model_auth"),
+    "down": (1, [{"status": 500}], "model_unavailable"),
+}
+# The weights of the methods of Soak that are more than one request.
+ACTS = {"detach": 16, "retry": 8, "stop": 4, "hang_up": 6, "approve": 5, "plan": 4, "schema": 1, "compact": 2}
+ACTS |= {"kill": 2, "stall": 2, "fill_disk": 0.4, "clean_temp": 0.3, "freeze": 0.3, "race": 2, "restart": 3}
+
+
+class Disturbed(Exception):
+    """A turn was ended, truthfully, by another client's fault."""
+
+
+class Soak:
+    def __init__(self, lab, replicas, seed, store, turns):
+        self.lab = lab
+        self.front = replicas
+        self.seed = seed
+        self.store = store
+        self.turns = turns
+        self.begun = 0
+        self.finished = []  # conversations that a later turn may continue
+        self.completed = []  # (session id, question, prose)
+        self.exchanges = []
+        self.may_run = set()  # the names that had a yes or a key
+        self.stalled = []
+        self.frozen = []
+        self.restarting = threading.Lock()
+        # When each ending last had a cause.
+        self.faults = dict.fromkeys(("engine_failed", "disk_full", "interrupted", "shutting_down"), 0)
+
+    def turn(self, number):
+        chance = random.Random(f"{self.seed}/{number}")
+        (kind,) = chance.choices([*TURNS, *ACTS], [*(weight for weight, *_ in TURNS.values()), *ACTS.values()])
+        self.begun = number
+        if number % 500 == 0:
+            print(f"turn {number}", file=sys.stderr, flush=True)
+        try:
+            return kind, self.converse(kind, chance) if kind in TURNS else getattr(self, kind)(chance)
+        except Disturbed as disturbed:
+            return kind, f"{disturbed}, by another's fault"
+        except Cut:
+            return kind, "cut by a restart"
+
+    def ask(self, question, **fields):
+        began = time.monotonic()
+        return self.noted(self.front.ask(question, **fields), question, began)
+
+    def rejoin(self, first, **place):
+        exchange = self.front.rejoin(first.seen[0]["session_id"], **place)
+        return self.noted(exchange, first.question, first.began)
+
+    def noted(self, exchange, question, began):
+        exchange.question = question
+        exchange.began = began
+        self.exchanges.append(exchange)
+        return exchange
+
+    def excuse(self, exchange, code):
+        if self.faults.get(code, 0) > exchange.began - 2:
+            raise Disturbed(code)
+
+    def status_of(self, exchange):
+        """200, or the code of a refusal that no fault explains."""
+        if exchange.response.status == 200:
+            return 200
+        code = exchange.finish().json()["code"]
+        if code == "not_found" and self.faults["disk_full"]:  # its first turn was lost, and said so
+            raise Disturbed(code)
+        self.excuse(exchange, code)
+        return code
+
+    def expect(self, exchange, outcome):
+        assert self.status_of(exchange) == 200, exchange.body
+        story = exchange.story()
+        if story.outcome != outcome:
+            self.excuse(exchange, story.outcome)
+        assert story.outcome == outcome, (story.ending, exchange.question)
+        if outcome == "complete" and exchange.question:
+            self.completed.append((story.session_id, exchange.question, story.prose))
+        return story
+
+    def reach(self, exchange, kind):
+        """The session id, once that event has come."""
+        assert self.status_of(exchange) == 200, exchange.body
+        if not any(event["type"] == kind for event in exchange.events()):
+            self.expect(exchange, f"something with {kind}")
+        return exchange.seen[0]["session_id"]
+
+    def converse(self, kind, chance):
+        _, steps, right = TURNS[kind]
+        session_id = None
+        if chance.random() < 0.3:
+            with suppress(IndexError):
+                session_id = self.finished.pop()
+        story = self.expect(self.ask(script(*steps), session_id=session_id), right)
+        if right == "complete":
+            assert story.prose == "word " * 20
+            self.finished.append(story.session_id)
+        if kind in ("plain", "tool"):
+            assert story.ending["total_cost_usd"] == len(steps) * CALL_COST, story.ending
+            assert all(story.session_id in path or not path.startswith("out/") for path in story.ending["files"])
+        return story.outcome
+
+    def detach(self, chance):
+        first = self.ask(script(WORDS | {"pace": 0.005}), detach=True)
+        self.reach(first, chance.choice(["session_start", "text_delta"]))
+        first.hang_up()
+        leaver, one, other = (self.rejoin(first) for _ in range(3))
+        self.reach(leaver, "session_start")
+        leaver.hang_up()
+        events = self.expect(one, "complete").events
+        assert self.expect(other, "complete").events == events
+        rest = self.front.rejoin(events[0]["session_id"], after=leaver.ids[-1])
+        assert leaver.seen + list(rest.events()) == events
+        rest.hang_up()
+        return "complete"
+
+    def retry(self, chance):
+        """The same key at once, then again after a hang-up, and again whenever a restart cuts it."""
+        self.may_run.add(key := f"key-{chance.random()}")
+        question = script(bash(f"echo {key} >> .runs"), WORDS | {"pace": 0.005})
+        firsts, sessions = [self.ask(question, key=key) for _ in range(2)], set()
+        for first in firsts:
+            with suppress(Cut):
+                sessions.add(self.reach(first, "session_start"))
+            first.hang_up()
+        while True:
+            with suppress(Cut):
+                again = self.ask(question, key=key)
+                again.began = firsts[0].began
+                assert len(sessions | {self.reach(again, "session_start")}) == 1, "a key began two turns"
+                return self.expect(again, "complete").outcome
+
+    def race(self, _):
+        """Two follow-ups at once."""
+        session_id = self.expect(self.ask(script(WORDS)), "complete").session_id
+        rivals = [self.ask(script(ENDLESS), session_id=session_id) for _ in range(2)]
+        try:
+            statuses = {self.status_of(each) for each in rivals}
+            for code in () if len(statuses) == 2 else self.faults:  # the first may have ended at once
+                self.excuse(rivals[0], code)
+            assert statuses == {200, "session_busy"}, statuses
+        finally:
+            for each in rivals:
+                each.hang_up()
+        return "one ran"
+
+    def stop(self, chance):
+        exchange = self.ask(script(chance.choice([bash("sleep 600"), ENDLESS])), detach=True)
+        session_id = self.reach(exchange, "session_start")
+        time.sleep(chance.random() ** 2)
+        answer = self.front.stop_turn(session_id)
+        ending = self.expect(exchange, "stopped").ending
+        if answer.status == 409:  # the replica that first heard it went down before it answered
+            self.excuse(exchange, "interrupted")
+            self.excuse(exchange, "shutting_down")
+        assert ending == answer.json()
+        return "stopped"
+
+    def hang_up(self, chance):
+        exchange = self.ask(script(chance.choice([bash("sleep 600"), ENDLESS])), stream=chance.random() < 0.7)
+        time.sleep(chance.random() ** 2 * 1.5)
+        exchange.hang_up()
+        return "left"
+
+    def approve(self, chance):
+        name = f"call-{chance.random()}"
+        asked = self.expect(self.ask(script(bash(f"echo {name} >> .runs"), WORDS), mode="approve"), "complete")
+        yes = {"session_id": asked.session_id, "approve": asked.approval["approval_id"]}
+        answer = chance.choice(["yes", "no", "never"])
+        if answer == "yes":
+            self.may_run.add(name)
+            twice = [self.ask(None, **yes) for _ in range(2)]
+            for each in twice:
+                if self.status_of(each) not in ("stale_approval", "session_busy"):
+                    self.expect(each, "complete")
+            assert sorted(each.response.status for each in twice) == [200, 409]
+        elif answer == "no":
+            self.expect(self.ask(script(WORDS), session_id=asked.session_id, mode="auto"), "complete")
+        if answer != "never":
+            late = self.ask(None, **yes)
+            assert self.status_of(late) == "stale_approval" or self.expect(late, "a refusal")
+        return answer
+
+    def plan(self, _):
+        assert self.expect(self.ask(script(bash("echo plan >> .runs"), WORDS), mode="plan"), "complete").results
+        return "complete"
+
+    def schema(self, _):
+        exchange = self.ask(script(tool("StructuredOutput", total=4)), output_schema={"type": "object"})
+        assert self.expect(exchange, "complete").ending["output"] == {"total": 4}
+        return "complete"
+
+    def compact(self, _):
+        session_id = None
+        for step in (WORDS, WORDS, WORDS | {"tries": [TOO_LONG]}):
+            story = self.expect(self.ask(script(step), session_id=session_id), "complete")
+            session_id = story.session_id
+        assert story.of("compacting")
+        return "complete"
+
+    def kill(self, chance):
+        """Its own engine in a tool, and sometimes another, whatever that one is doing."""
+        exchange = self.ask(script(bash("echo $CLAUDE_PID"), bash("sleep 600")))
+        session_id, printed = self.reach(exchange, "tool_result"), exchange.seen[-1]["content"]
+        time.sleep(chance.random() * 0.4)
+        victims = {int(printed)} if printed.isdigit() else set()
+        if chance.random() < 0.3:
+            self.faults["engine_failed"] = time.monotonic()
+            victims |= set(chance.sample(sorted(self.front.engines()), 1))
+        for pid in victims & self.front.engines():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        if not printed.isdigit():  # the temp cleaner failed the command
+            self.front.stop_turn(session_id)
+        return self.expect(exchange, "engine_failed" if printed.isdigit() else "stopped").outcome
+
+    def freeze(self, _):
+        """An idle engine, which its own follow-up or a new conversation then meets."""
+        story = self.expect(self.ask(script(bash("echo $CLAUDE_PID"))), "complete")
+        if story.results[0].isdigit() and (pid := int(story.results[0])) in self.front.engines():
+            self.frozen.append(engine := psutil.Process(pid))
+            engine.suspend()
+        return self.expect(self.ask(script(WORDS), session_id=story.session_id), "complete").outcome
+
+    def stall(self, chance):
+        port = chance.choice(self.front.servers).port
+        start = chance.choice([b"", b"PUT /files/a HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\nx"])
+        with suppress(ConnectionError):  # that replica is down
+            self.stalled.append(client := socket.create_connection(("127.0.0.1", port)))
+            client.sendall(start)
+        return "left open"
+
+    def restart(self, chance):
+        if self.begun > RESTARTS_UNTIL * self.turns or not self.restarting.acquire(blocking=False):
+            return "not now"
+        number, code = chance.choice([(signal.SIGKILL, "interrupted")] * 2 + [(signal.SIGTERM, "shutting_down")])
+        try:
+            doomed = self.ask(script(chance.choice([bash("sleep 600"), ENDLESS])), detach=True)
+            self.reach(doomed, "session_start")
+            time.sleep(chance.random() ** 2)
+            self.faults[code] = float("inf")
+            self.front.restart(doomed.server, number)
+            self.faults[code] = time.monotonic()
+        finally:
+            self.restarting.release()
+        for engine in self.frozen:  # or it would not see that its server has gone
+            with suppress(psutil.NoSuchProcess):
+                engine.resume()
+        doomed.hang_up()
+        self.expect(self.rejoin(doomed), code)
+        return code
+
+    def fill_disk(self, chance):
+        if self.store is None:
+            return "not possible here"
+        self.faults["disk_full"] = time.monotonic() + 1
+        filler = self.store / f"filler-{chance.random()}"
+        with suppress(OSError), filler.open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(self.store).free - 8192)
+        time.sleep(0.4)
+        filler.unlink(missing_ok=True)
+        self.faults["disk_full"] = self.faults["engine_failed"] = time.monotonic()
+        return "filled and freed"
+
+    def clean_temp(self, _):
+        self.faults["engine_failed"] = time.monotonic() + 1  # one that is starting can fail
+        for each in (self.lab.root / "tmp").iterdir():
+            shutil.rmtree(each, ignore_errors=True)
+        return "removed"
