@@ -273,7 +273,7 @@ class Turns:
 
     def _answer_in(
         self, question: Question, session_id: str, stored: translator.Stored
-    ) -> translator.Answer | None:
+    ) -> translator.YesOrNo | None:
         try:
             return self.approvals.answer(session_id, stored, question.approve)
         except Failure as stale:
@@ -323,7 +323,11 @@ class Turn:
     """One question, from the queue to its ending, which only `run` writes."""
 
     def __init__(
-        self, turns: Turns, question: Question, answer: translator.Answer | None, writer: TurnWriter
+        self,
+        turns: Turns,
+        question: Question,
+        answer: translator.YesOrNo | None,
+        writer: TurnWriter,
     ) -> None:
         self.events = writer.events
         self._turns = turns
@@ -344,16 +348,17 @@ class Turn:
         self._working: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        listening = asyncio.create_task(self._listen_for_stop())
+        minding = asyncio.create_task(self._mind_the_record())
         try:
             failure = await self._outcome()
             await self._writer.trim_previous_turn()
             self._end(failure)
         finally:
-            listening.cancel()
+            minding.cancel()
             self._writer.close()
 
     async def _outcome(self) -> Failure | None:
+        """Of several failures the first stands: a stop, the engine's, the work's, the scan's."""
         self._working = asyncio.create_task(self._work())
         if self._stop_reason:
             self._working.cancel()
@@ -384,8 +389,10 @@ class Turn:
         finally:
             turns.slots.release()
 
-    async def _listen_for_stop(self) -> None:
-        await self._writer.stop_requested()
+    async def _mind_the_record(self) -> None:
+        while not self._writer.stop_is_requested():
+            await asyncio.sleep(LISTEN_SECONDS)
+            self._writer.renew_key()
         self.stop("stopped")
 
     def _publish(self, event: Progress) -> None:
@@ -528,7 +535,7 @@ class TurnEvents:
         self.admitted = False  # the turn left the queue with a slot
         self.start: translator.SessionStart | None = None
         self.ending: Ending | None = None
-        # No number: a killed server's client may have had more events than reached the disk.
+        # Not numbered, since a killed server's client may have had more events than the disk has.
         self.ending_id = f"{turn_id}-end"
         self._turn_id = turn_id
         # The frames before the ending, and where each ends. A list would take twice the memory.
@@ -823,7 +830,7 @@ class Head:
     session_id: str | None  # None in a new conversation, whose id is in its session_start
     message: str | None
     mode: translator.Mode
-    began: float
+    began: float  # when it joined the queue
     transcript_size: int  # before the turn, which places it in the conversation's history
     key: str | None  # a digest
     fingerprint: str | None
@@ -903,7 +910,7 @@ class TurnWriter:
         self._place = place
 
     def join(self, session_id: str) -> bool:
-        """Take its place in a new conversation, before any reader is told the id."""
+        """Take its place in a new conversation. Nothing awaits between session_start and this."""
         if self._place is None:
             with suppress(OSError):
                 self._take_place(session_id)
@@ -952,14 +959,15 @@ class TurnWriter:
             written = os.write(self._descriptor, self._unwritten)
             del self._unwritten[:written]
 
-    async def stop_requested(self) -> None:
-        """Returns once any replica has asked for a stop."""
-        while not os.path.exists(self._stop_marker):
-            await asyncio.sleep(LISTEN_SECONDS)
-            if self.head.key:
-                # A key lasts from its file's time, which must be recent if this server is killed.
-                with suppress(OSError):
-                    os.utime(self._descriptor)
+    def stop_is_requested(self) -> bool:
+        """By any replica."""
+        return os.path.exists(self._stop_marker)
+
+    def renew_key(self) -> None:
+        """A key lasts from its file's time, which must be recent if this server is killed."""
+        if self.head.key:
+            with suppress(OSError):
+                os.utime(self._descriptor)
 
     def mark_as_stopping(self) -> None:
         with suppress(OSError):
@@ -1157,6 +1165,9 @@ def last_line(file: BinaryIO) -> bytes:
 
 
 # --- Refusals ---
+# Raise a `Refusal` for a request that is no turn: its code has a status here, and it is not logged.
+# A turn that cannot run has a `Failure`, which becomes an `error` event and a line in the log;
+# `response_for` gives that a status if there is no stream.
 
 STATUSES = {
     "bad_json": 400,

@@ -71,8 +71,9 @@ def log_bug(error: BaseException) -> None:
 
 
 # --- Events ---
-# A new event gets a class here and a place in `Progress`. `Translation` makes those that come from
-# the engine, and service.py the rest. docs/development.md lists where each is written down.
+# A new event gets a class here, and a place in `Progress` and `__all__`. `Translation` makes those
+# that come from the engine, and service.py the rest; history has only what `parse_row` makes.
+# docs/development.md lists where each is written down.
 
 Code = Literal[
     "workspace_missing",
@@ -254,7 +255,7 @@ class Job:
 
     prompt: str | None  # None for a yes
     session_id: str | None  # None for a new conversation
-    answer: Answer | None  # to the call that the conversation was waiting on
+    answer: YesOrNo | None  # to the call that the conversation was waiting on
     mode: Mode
     start_options: StartOptions
     emit: Emit
@@ -282,7 +283,7 @@ class Pool:
 
     def __init__(self, config: EngineConfig, warm: int, most: int, idle_seconds: float) -> None:
         self.config = config
-        self.store = Store(config.workspace)
+        self.store = TranscriptStore(config.workspace)
         self.idle: dict[Engine, float] = {}  # since when, with the longest idle first
         self.problem: str | None = None
         self._fonts = FontCache(config.temp_root)
@@ -312,7 +313,7 @@ class Pool:
                 await self._start(engine)
             elif job.session_id is None and not engine.blank:
                 await engine.clear()
-            await engine.ask(job, translation, ANSWER_SECONDS if was_idle else None)
+            await engine.ask(job, translation, STUCK_SECONDS if was_idle else None)
             if engine.has_drawn_a_chart():
                 self._fonts.build_if_missing()
             reusable = translation.failure is None and engine.reusable()
@@ -321,7 +322,7 @@ class Pool:
             engine.abandon()
             return False
         except ENGINE_FAULTS as error:
-            if translation.session_id or not was_idle:
+            if translation.has_begun or not was_idle:  # a second try could repeat its calls
                 raise Failure("engine_failed", detail=repr(error)) from None
             warn("engine_replaced", repr(error))  # it died or froze while it was idle
             engine.abandon()
@@ -343,7 +344,7 @@ class Pool:
 
     def _suitable(self, job: Job) -> Engine | None:
         if job.start_options != DEFAULT_START or approved_call(job):
-            return None  # an engine takes either only as it starts
+            return None  # an engine takes a schema, a budget or a yes only as it starts
         if job.session_id:
             return self._idle_in(job.session_id)
         for engine in self.idle:
@@ -376,7 +377,7 @@ class Pool:
         """What a follow-up must know, or None if this workspace has no such conversation."""
         engine = self._idle_in(session_id)
         if engine and not engine.ended_on_deferred_call:
-            return Stored()  # nothing waits for an answer, so the transcript need not be read
+            return NOTHING_PENDING  # the engine knows that, so the transcript need not be read
         return await asyncio.to_thread(self.store.read, session_id)
 
     async def release(self, session_id: str) -> None:
@@ -488,7 +489,7 @@ class Pool:
 
 # --- One engine ---
 
-ANSWER_SECONDS = 10  # a warm engine begins a turn or a clear in milliseconds, unless it is stuck
+STUCK_SECONDS = 10  # a warm engine begins a turn or a clear in milliseconds, unless it is stuck
 TRANSCRIPT_LAG_SECONDS = 0.2  # the engine writes its transcript a moment after it speaks
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
@@ -522,7 +523,7 @@ class Conversation:
 class Engine:
     """An agent and the conversation that it is in. Its one owner is a turn, or the pool."""
 
-    def __init__(self, config: EngineConfig, store: Store, first_job: Job | None) -> None:
+    def __init__(self, config: EngineConfig, store: TranscriptStore, first_job: Job | None) -> None:
         resumed_id = first_job.session_id if first_job else None
         self.start_options = first_job.start_options if first_job else DEFAULT_START
         self.started = False
@@ -533,7 +534,7 @@ class Engine:
         self._guard = CallGuard(first_job)
         self._turns = 0
         self._mode: Mode = "auto"  # of its latest turn
-        # Set while it may be in a turn or a clear, which then gets its messages as it is stopped.
+        # None while it is at rest. Otherwise `close` interrupts it, and gives this what it says.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
         scratch = Scratch(config, self.session_id)
         options = engine_options(
@@ -656,7 +657,7 @@ class Engine:
                 self._conversation = Conversation(message.session_id, blank=True)
 
         self._on_last_message = on_message  # or a cancellation would leave an empty transcript
-        async with asyncio.timeout(ANSWER_SECONDS):
+        async with asyncio.timeout(STUCK_SECONDS):
             await self._process.client.query("/clear")
             async for message in self._process.client.receive_response():
                 on_message(message)
@@ -760,8 +761,8 @@ def folder_identity(path: Path) -> tuple[int, int] | None:
 # The whole life of one:
 #
 # 1. In approve mode, `decide` defers a call. The engine ends the turn without running it, and
-#    writes it in the transcript. No process waits: the transcript is the only state.
-# 2. `Approvals.answer` turns the next request into an `Answer`, which travels in its `Job`.
+#    writes it in the transcript. No process waits for the person's answer.
+# 2. `Approvals.answer` turns the next request into a `YesOrNo`, which travels in its `Job`.
 # 3. Before the job reaches an engine, `Approvals.spend` creates the call's receipt. Only one
 #    request can create that file, on whichever replica, and a yes that cannot goes no further.
 # 4. For a yes, and only then, a new engine is told to take up the deferred call.
@@ -777,7 +778,7 @@ TOO_LARGE_TO_DEFER = "This call is over 1 MB, which is too large to be approved.
 
 
 @dataclass(frozen=True)
-class Answer:
+class YesOrNo:
     """A person's answer to a deferred call."""
 
     session_id: str
@@ -792,27 +793,27 @@ def approved_call(job: Job | None) -> Approval | None:
 class Approvals:
     """Which deferred calls have been answered. Each has a receipt: a file that says yes or no."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TranscriptStore) -> None:
         self._store = store
 
     def pending(self, session_id: str, stored: Stored) -> Approval | None:
         call = stored.deferred_call
         return call if call and self._read_receipt(session_id, call) is None else None
 
-    def answer(self, session_id: str, stored: Stored, approval_id: str | None) -> Answer | None:
+    def answer(self, session_id: str, stored: Stored, approval_id: str | None) -> YesOrNo | None:
         """What a request means for the deferred call: its id is a yes, and a message is a no."""
         if approval_id is not None:
             call = self.pending(session_id, stored)
             if call is None or call["approval_id"] != approval_id:
                 raise Failure("stale_approval")
-            return Answer(session_id, call, yes=True)
+            return YesOrNo(session_id, call, yes=True)
         call = stored.deferred_call
         # If an earlier no failed before the model heard it, this message says it again.
         if call and self._read_receipt(session_id, call) in (None, "no"):
-            return Answer(session_id, call, yes=False)
+            return YesOrNo(session_id, call, yes=False)
         return None
 
-    def spend(self, answer: Answer) -> None:
+    def spend(self, answer: YesOrNo) -> None:
         """Fails if the call has been answered already, unless both answers are no."""
         receipt = self._receipt(answer.session_id, answer.call)
         receipt.parent.mkdir(exist_ok=True)
@@ -949,7 +950,7 @@ class Translation:
 
     def __init__(self) -> None:
         self.session_id: str | None = None  # known once the turn has begun
-        self.decided = False  # it succeeded or failed, and no later message changes that
+        self.decided = False  # the engine's part is over, and no later message changes its result
         self.failure: Failure | None = None
         self.approval: Approval | None = None
         self.output: dict[str, Any] | None = None
@@ -972,9 +973,9 @@ class Translation:
                 pass  # such as the tool refusal that a stopped engine makes up
             case sdk.SystemMessage(subtype="init"):
                 self._has_schema = ANSWER_TOOL in message.data.get("tools", [])
-                if self.session_id is None:
+                if not self.has_begun:
                     return [self._begin(message.data["session_id"])]
-            case sdk.UserMessage() if self.session_id is None:
+            case sdk.UserMessage() if not self.has_begun:
                 pass  # it closes an earlier turn's call that had a no
             case sdk.StreamEvent():
                 self._typed_answers.note_streamed(message.event)
@@ -1021,7 +1022,7 @@ class Translation:
             self._decide(Failure("model_error", advice, clip(api_error)))
 
     def fail(self, code: Code, message: str | None = None) -> None:
-        """End it with that error, unless it has already succeeded or failed."""
+        """For this class's other users: end it with that error, unless it is decided."""
         self._decide(Failure(code, message))
 
     def ending(self, files: list[str], duration_ms: int) -> Ending:
@@ -1053,6 +1054,11 @@ class Translation:
         return error
 
     @property
+    def has_begun(self) -> bool:
+        """Whether it has had its `session_start`."""
+        return self.session_id is not None
+
+    @property
     def reply(self) -> str:
         return self._prose.reply()
 
@@ -1071,6 +1077,7 @@ class Translation:
 
     @property
     def earlier(self) -> Totals | None:
+        """For this class's other users: setting it is `count_from`."""
         return self._bill.earlier
 
     @earlier.setter
@@ -1095,7 +1102,7 @@ class Translation:
                 return [Delta(type="thinking_delta", text=text)]
             case {"type": "message_start"}:
                 # If the last call never finished, this is a retry that the engine did not announce.
-                events: list[Progress] = [self._retry()] if self._retries.call else []
+                events: list[Progress] = [self._retry()] if self._retries.call_state else []
                 self._retries.call_began()
                 return events
             case {"type": "message_delta"}:  # only a call that finishes has one
@@ -1108,7 +1115,7 @@ class Translation:
     def _finished(self, block: sdk.ContentBlock) -> list[Progress]:
         """A block of the model's that the engine has kept."""
         events: list[Progress] = []
-        if self._retries.call == "cut":  # so this block comes from another try
+        if self._retries.call_state == "cut":  # so this block comes from another try
             events.append(self._retry())
         match block:
             case sdk.TextBlock(text=text):
@@ -1225,23 +1232,23 @@ class Retries:
     """The tries at one step's model call."""
 
     def __init__(self) -> None:
-        self.call: Literal["streaming", "cut"] | None = None  # None unless one is unfinished
+        self.call_state: Literal["streaming", "cut"] | None = None  # None unless one is unfinished
         self._attempt = 0
         self._waited_ms = 0
         self._credentials_refused = False
 
     def call_began(self) -> None:
-        self.call = "streaming"
+        self.call_state = "streaming"
 
     def call_finished(self) -> None:
-        self.call = None
+        self.call_state = None
 
     def stream_closed(self) -> None:
-        if self.call:
-            self.call = "cut"
+        if self.call_state:
+            self.call_state = "cut"
 
     def next_attempt(self) -> int:
-        self.call = None
+        self.call_state = None
         self._attempt += 1
         return self._attempt
 
@@ -1577,7 +1584,7 @@ class Stored:
         for row in self.rows:
             if row.deferred_call:
                 call = row.deferred_call
-            elif row.question is not None or (call and call["tool_id"] in row.answered_calls):
+            elif row.question is not None or (call and call["tool_id"] in row.returned_calls):
                 call = None
         return call
 
@@ -1596,6 +1603,9 @@ class Stored:
                     history.events.append(event)
                     history.offsets.append(row.offset)
         return history
+
+
+NOTHING_PENDING = Stored()  # for a conversation that exists, and has no deferred call
 
 
 class History(NamedTuple):
@@ -1623,7 +1633,7 @@ class TranscriptFile(NamedTuple):
     path: str
 
 
-class Store:
+class TranscriptStore:
     """One workspace's transcripts. No public call of the SDK gives what we need of them."""
 
     def __init__(self, workspace: Path) -> None:
@@ -1856,7 +1866,7 @@ class Row:
     time: float = 0.0  # if it has events
     question: str | None = None
     workspace: str = ""  # if it is a question
-    answered_calls: tuple[str, ...] = ()
+    returned_calls: tuple[str, ...] = ()
     deferred_call: Approval | None = None
     totals: Totals | None = None
     api_error: str | None = None
@@ -1888,7 +1898,7 @@ def parse_row(raw: dict[str, Any], offset: int) -> Row:
             pass  # the engine's complaint, dressed as the model's reply
         case {"message": {"content": [*blocks]}}:
             row.events = list(events_in(blocks, from_model=raw["type"] == "assistant"))
-            row.answered_calls = tuple(
+            row.returned_calls = tuple(
                 each["tool_use_id"] for each in blocks if "tool_use_id" in each
             )
         case {"type": "cost-state"}:

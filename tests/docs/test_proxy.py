@@ -48,6 +48,14 @@ def test_two_replicas_behind_nginx(lab, start):
         assert story.ending["reply"] == "One. | Two. | Three. | Four."
         assert [len(replica.logged("turn")) for replica in replicas] == [2, 2]
 
+        question = script(bash("sleep 55"))
+        session_id = front.ask(question, key="key", detach=True, stream=False).finish().json()["session_id"]
+        readers = [front.rejoin(session_id), front.rejoin(session_id), front.ask(question, key="key")]
+        for reader in readers:
+            reader.until("tool_use_start")
+        ending = front.stop_turn(session_id).json()
+        assert [reader.story().ending for reader in readers] == [ending] * 3 and ending["code"] == "stopped"
+
         exchange = front.ask(script(bash("sleep 55")))
         eventually(lambda: lab.processes("sleep 55"))
         exchange.hang_up()

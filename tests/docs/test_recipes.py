@@ -10,9 +10,9 @@ import pytest
 
 from tests.demo.answers import MARCH
 from tests.support.grammar import Story
-from tests.support.lab import free_port
+from tests.support.lab import eventually, free_port
 from tests.support.manual import example, program
-from tests.support.offline_model import bash, script
+from tests.support.offline_model import bash, gate, script
 from tests.support.relay import dropping_relay
 
 ANSWER = "**Millpond** took the most in March: 67,259.95"
@@ -140,15 +140,62 @@ def test_curl_shows_events_while_the_turn_runs(server, shared_lab):
         assert events(curl.stdout.read())[-1]["type"] == "complete"
 
 
-def test_old_conversations_can_be_removed(run, tmp_path):
-    store = tmp_path / "projects/-data-workspace"
-    (store / "old").mkdir(parents=True)
-    for name in ("old/output.txt", "old.jsonl", "recent.jsonl"):
-        (store / name).touch()
-    for name in ("old", "old.jsonl"):
-        os.utime(store / name, (0, 0))
-    run(example("docs/deploy.md", "Conversations").replace("/data/claude", str(tmp_path)))
-    assert os.listdir(store) == ["recent.jsonl"]
+def test_old_conversations_can_be_removed_with_their_records(run, lab, start):
+    server = start(ANALYST_WARM_ENGINES=0)
+    old, revived = (server.chat(script(), key=key).session_id for key in ("old", "revived"))
+    asked = server.chat(script(bash("true")), session_id=revived, mode="approve")
+    server.yes(asked).story()
+    store = lab.home / ".claude"
+    for path in store.rglob("*"):
+        os.utime(path, (0, 0))
+    server.chat(script(), session_id=revived)
+    kept = sorted(store.rglob(f"{revived}*/*"))
+    assert run(example("docs/deploy.md", "Removing old conversations").replace("/data/claude", str(store))).stderr == ""
+    assert [each["session_id"] for each in server.sessions()] == [revived] and not list(store.rglob(f"{old}*"))
+    assert sorted(store.rglob(f"{revived}*/*")) == kept and len(server.history(revived).turns) == 4
+
+
+def test_a_batch_is_killed_and_run_again_without_paying_twice(run, server, folder, tmp_path):
+    def question(name, step):
+        answer = {"tools": [["StructuredOutput", {"name": name, "revenue": 1}]]}
+        return script(bash(f"echo {name} >> {folder}/runs"), step, answer)
+
+    waiting = question("b", bash(f"touch {folder}/here; until [ -e {folder}/go ]; do sleep 0.02; done"))
+    questions = [question("a", bash("true")), waiting, "", question("c", {"status": 400})]
+    (tmp_path / "questions.txt").write_text("\r\n".join(questions), "utf-8-sig")
+    code = example(CLIENTS, "A batch that can be killed and run again", "python")
+    (tmp_path / "first.py").write_text(code.replace("localhost:8000", f"127.0.0.1:{server.port}"))
+    with subprocess.Popen([sys.executable, "first.py", "march"], cwd=tmp_path, env={}) as first:
+        eventually(lambda: (folder / "here").exists() and len(list(tmp_path.glob("march/*"))) == 2)
+        first.kill()
+    max(tmp_path.glob("march/*"), key=os.path.getmtime).write_text("")  # as if it was killed a moment sooner
+    (folder / "go").touch()
+    for _ in range(2):
+        rows = map(json.loads, run(code, "march", interpreter=[sys.executable]).stdout.splitlines())
+        assert [row["output"]["name"] if row["output"] else row["error"] for row in rows] == ["a", "b", "model_error"]
+    assert (folder / "runs").read_text().split() == ["a", "b", "c"]
+
+
+def test_a_reloaded_page_shows_every_turn_once_and_follows_the_last(run, server, folder):
+    asked = [script({"text": "One."}), script({"status": 400}), script({"text": "Two.", **gate(f"{folder}/go")})]
+    session_id = server.chat(asked[0]).session_id
+    server.chat(asked[1], session_id=session_id)
+    running = server.ask(asked[2], session_id=session_id)
+    eventually(lambda: server.history(session_id).of("tool_use_start"))
+    follow = example(CLIENTS, "Rejoin after a drop, with fetch", "js").partition("\nconst body")[0]
+    use = f"""import {{ writeFileSync }} from "node:fs";
+await openConversation("{session_id}", (events) => {{
+  console.log(JSON.stringify(events));
+  if (events.at(-1).type === "tool_use_start") writeFileSync("{folder}/go", "");
+}});"""
+    code = follow + example(CLIENTS, "A page that reloads", "js") + use
+    done = run(code, interpreter=[program("node")], name="page.mjs")
+    drawings = [json.loads(line) for line in done.stdout.splitlines()]
+    for drawn in drawings:
+        assert [event["text"] for event in drawn if event["type"] == "user_message"] == asked
+        assert "One.Two.Done.".startswith("".join(event["text"] for event in drawn if event["type"] == "text_delta"))
+    endings = [event for event in drawings[-1] if event["type"] in ("complete", "error")]
+    assert endings == server.history(session_id).endings and endings[-1] == running.story().ending
 
 
 def test_a_job_is_collected_later_or_stopped(run):

@@ -7,14 +7,14 @@ import random
 import pytest
 
 from tests.support.transcripts import plant
-from translator import Store, Summary
+from translator import Summary, TranscriptStore
 
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "home/.claude"))
     (tmp_path / "workspace").mkdir()
-    return Store(tmp_path / "workspace")
+    return TranscriptStore(tmp_path / "workspace")
 
 
 def history(store, session_id):

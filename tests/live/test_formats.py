@@ -14,6 +14,7 @@ def test_a_format_1_conversation_is_listed_and_read_back(lab, start):
     turn = ["user_message", "text_delta", "tool_use_start", "tool_result", "text_delta"]
     assert [event["type"] for event in history.events] == turn * 2 and history.questions[0] == title
     assert history.results[0].startswith("67259.95 Millpond") and history.prose.endswith(f"Saved as {NOTE}.")
+    assert history.turns == [] and server.rejoin(session_id).finish().refusal() == (404, "not_found")
 
 
 def test_a_format_1_conversation_is_continued_and_its_result_edited(lab, start):
@@ -34,3 +35,24 @@ def test_a_format_2_conversation_is_read_back_and_its_approval_answered(lab, sta
     assert history.approval["tool_input"] == {"command": "echo kept > note.txt"}
     story = server.ask(None, session_id=session_id, approve=history.approval["approval_id"]).story()
     assert (story.ending["files"], story.ending["total_cost_usd"]) == (["note.txt"], CALL_COST)
+    assert [turn["first_event"] for turn in server.history(session_id).turns] == [len(history.events)]
+
+
+def test_a_format_3_conversation_keeps_its_endings_its_key_and_its_approvals(lab, start):
+    session_id, server = plant(lab.root, "format3.jsonl").stem, start(ANALYST_WARM_ENGINES=0)
+    history = server.history(session_id)
+    assert history.outcomes == ["complete", "stopped", "complete", "complete"]
+    assert [turn["message"] for turn in history.turns] == [
+        "Count the stores.",
+        "Wait a while.",
+        "Keep two notes.",
+        None,
+    ]
+    assert server.rejoin(session_id).story().ending == history.endings[-1]
+    retried = server.chat("Count the stores.", key="first", output_schema={"type": "object"})
+    assert (retried.session_id, retried.ending["output"], lab.model_requests()) == (session_id, {"stores": 5}, [])
+
+    spent, pending = (ending["approval"]["approval_id"] for ending in history.endings[2:])
+    assert server.ask(None, session_id=session_id, approve=spent).finish().refusal() == (409, "stale_approval")
+    assert server.ask(None, session_id=session_id, approve=pending).story().ending["total_cost_usd"] == CALL_COST
+    assert (lab.workspace / "notes.txt").read_text() == "two\n"

@@ -129,7 +129,7 @@ def test_an_engine_that_died_unnoticed_costs_the_client_nothing(start):
 
 
 def test_engines_that_froze_while_idle_cost_a_client_one_wait(start):
-    server = start(patch={"translator.ANSWER_SECONDS": 2})
+    server = start(patch={"translator.STUCK_SECONDS": 2})
     _, session_id = engine_of(server)
     for pid in (frozen := settled(server, 2)):
         os.kill(pid, signal.SIGSTOP)

@@ -1,11 +1,14 @@
 """Stored conversations from the fixtures.
 
 Each is the engine's own file, with /lab for the lab's folder, and without its copy of the tools' descriptions.
+From format 3, a folder beside it has the record of each turn, and the receipts of answered approvals.
 """
 
+import hashlib
 import json
 import os
 import re
+import shutil
 import uuid
 from datetime import UTC, datetime
 
@@ -16,8 +19,15 @@ from tests.support.offline import PROJECT
 
 def plant(root, fixture="format1.jsonl", at=None):
     """Store it for `root`/workspace under a new id, with every time in it set to `at` if that is given."""
-    text, session_id = (PROJECT / "tests/fixtures" / fixture).read_text(), str(uuid.uuid4())
-    text = text.replace("/lab/", f"{root}/").replace(json.loads(text.partition("\n")[0])["sessionId"], session_id)
+    source = PROJECT / "tests/fixtures" / fixture
+    original = source.read_bytes()
+    old_id = json.loads(original.partition(b"\n")[0])["sessionId"]
+    session_id = str(uuid.uuid4())
+
+    def moved(content):
+        return content.decode().replace("/lab/", f"{root}/").replace(old_id, session_id)
+
+    text = moved(original)
     if at:
         text = re.sub(r'(?<="timestamp":")[^"]+', datetime.fromtimestamp(at, UTC).isoformat(), text)
     path = root / "home/.claude/projects" / sdk.project_key_for_directory(root / "workspace") / f"{session_id}.jsonl"
@@ -25,4 +35,20 @@ def plant(root, fixture="format1.jsonl", at=None):
     path.write_text(text)
     if at:
         os.utime(path, (at, at))
+    if (beside := source.with_suffix("")).is_dir():
+        shutil.copytree(beside / "receipts", path.with_suffix(""))
+        for turn in (beside / "turns").iterdir():
+            head, *events = map(json.loads, moved(turn.read_bytes()).splitlines())
+            head["transcript_size"] = len(moved(original[: head["transcript_size"]]).encode())
+            plant_turn(root, f"{session_id}/{turn.name}", head, events)
     return path
+
+
+def plant_turn(root, name, head, events):
+    workspace = hashlib.sha256(bytes(root / "workspace")).hexdigest()[:16]
+    record = root / "home/.claude/analyst-stream" / workspace
+    (record / name).parent.mkdir(parents=True, exist_ok=True)
+    (record / name).write_text("".join(f"{json.dumps(line)}\n" for line in (head, *events)))
+    if head["key"]:
+        (record / "keys").mkdir(exist_ok=True)
+        (record / "keys" / head["key"]).hardlink_to(record / name)

@@ -8,6 +8,7 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from statistics import median, quantiles
 
@@ -15,11 +16,20 @@ import psutil
 
 from tests.support.lab import eventually, open_lab
 from tests.support.messages import deltas
+from tests.support.offline import BIN
 from tests.support.offline_model import bash, script, tool
 from tests.support.transcripts import plant
 from translator import Translation
 
 INSTANT = {"text": "word ", "repeat": 20}
+BY_STORE = "import pandas; totals = pandas.read_csv('sales.csv').groupby('store_id').revenue.sum()"
+ANALYSIS = [
+    "wc -l *.csv",
+    "head -n 3 sales.csv",
+    f'python3 -c "{BY_STORE}; print(totals)"',
+    """python3 -c "import duckdb; duckdb.sql('select sum(units) from sales.csv').show()\"""",
+    f"""python3 -c "{BY_STORE}; totals.plot.bar().figure.savefig('totals.png')\"""",
+]
 
 
 def warmed(lab, warm=4, **settings):
@@ -77,6 +87,34 @@ def token_delays(exchange):
 
 def spread(delays):
     return f"median {median(delays):.1f} ms, p99 {quantiles(delays, n=100)[-1]:.1f} ms"
+
+
+def analyse(server):
+    """Milliseconds to the first text and to the ending of a turn of five commands."""
+    began = time.perf_counter()
+    exchange = server.ask(script(*(INSTANT | bash(command) for command in ANALYSIS), INSTANT))
+    exchange.until("text_delta")
+    first = time.perf_counter()
+    events = list(exchange.events())
+    ended = time.perf_counter()
+    assert [each["is_error"] for each in events if each["type"] == "tool_result"] == [False] * len(ANALYSIS)
+    assert events[-1]["type"] == "complete", events[-1]
+    return (first - began) * 1000, (ended - began) * 1000
+
+
+def whole(lab):
+    servers = {"baseline": lab.start(command=[BIN / "uvicorn", "tests.tools.baseline:app"])}
+    servers |= {wall: warmed(lab, ANALYST_SANDBOX=wall) for wall in ("landlock", "bubblewrap", "off")}
+    samples = {name: [] for name in servers}
+    for _ in range(1 + 15):  # the first round fills the caches
+        for name, server in servers.items():
+            time.sleep(1)
+            samples[name].append(analyse(server))
+    medians = {name: [median(each) for each in zip(*times[1:], strict=True)] for name, times in samples.items()}
+    baseline_first, baseline_ended = medians["baseline"]
+    for name, (first, ended) in medians.items():
+        print(f"{name}: whole turn {ended:.0f} ms ({baseline_ended / ended:.2f}x),", end=" ")
+        print(f"first text {first:.0f} ms ({baseline_first / first:.1f}x)")
 
 
 def speed(lab):
@@ -231,6 +269,30 @@ def stored(lab):
     print(f"first text: new {new:.0f} ms, follow-up {follow_up:.0f} ms, resumed {resumed:.0f} ms")
 
 
+def record(lab):
+    server, other = warmed(lab), warmed(lab, 0)
+    step, delays = {"text": "word ", "repeat": 400, "pace": 0.01, "stamp": True}, []
+    for _ in range(5):
+        session_id = server.ask(script(step), detach=True, stream=False).finish().json()["session_id"]
+        delays += token_delays(other.rejoin(session_id))
+    print(f"from the model to a reader on another replica, {len(delays)} tokens: {spread(delays)}")
+
+    session_id = None
+    for _ in range(2):
+        session_id = turn(server, {"text": "word ", "repeat": 400}, session_id=session_id)[2]
+    (folder,) = lab.home.glob(f".claude/analyst-stream/*/{session_id}")
+    earlier, latest = ((folder / name).stat().st_blocks * 512 / 1000 for name in "12")
+    print(f"disk for a turn of 400 words: {latest:.0f} kB while it is the latest, then {earlier:.0f} kB")
+
+    session_id = None
+    for count in range(1, 1001):
+        session_id = turn(server, session_id=session_id)[2]
+        if count in (100, 1000):
+            read = partial(other.call, "GET", f"/sessions/{session_id}")
+            size, took = len(read().body) / 1000, median(timed(read) for _ in range(15))
+            print(f"the history of {len(read().json()['turns'])} turns: {size:.0f} kB in {took:.0f} ms")
+
+
 def files(lab):
     server = warmed(lab)
     session_id = turn(server)[2]
@@ -269,10 +331,8 @@ def upload(lab):
     print(f"500 MB in {time.perf_counter() - began:.1f} s; the service grew by {max(sizes) - sizes[0]:.0f} MB")
 
 
-SECTIONS = {
-    section.__name__: section
-    for section in (speed, team, starts, prompts, tokens, prose, streams, memory, flood, stored, files, upload)
-}
+IN_ORDER = (whole, speed, team, starts, prompts, tokens, prose, streams, memory, flood, stored, record, files, upload)
+SECTIONS = {section.__name__: section for section in IN_ORDER}
 
 
 def main():
