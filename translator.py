@@ -2144,21 +2144,13 @@ class Scratch:
                     (outputs / session_id / name).rmdir()
 
     def remove(self) -> None:
-        self._kill_relay()
+        kill_helpers(self._for_engine)
         self.tidy_after(self._first_session_id)
         probes = self._writable.glob("fswatch-probe-*")
         for folder in (self._for_engine, self._for_commands, *probes):
             remove_tree(folder)
         if self._root_lock is not None:
             os.close(self._root_lock)
-
-    def _kill_relay(self) -> None:
-        """bubblewrap's socat process outlives a killed engine."""
-        argument = b"\0UNIX-LISTEN:%s/" % bytes(self._for_engine)
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if argument in (process / "cmdline").read_bytes():
-                    os.kill(int(process.name), signal.SIGKILL)
 
     def _output_folders(self) -> list[Path]:
         """Where engines keep the output of running commands."""
@@ -2221,7 +2213,18 @@ def remove_temp_root(root: Path) -> None:
         lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         stack.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        kill_helpers(root)
         remove_tree(root)
+
+
+def kill_helpers(temp_folder: Path) -> None:
+    """bubblewrap's processes can outlive their engine. Their TMPDIR says whose they were."""
+    variable = b"\0TMPDIR=%s" % bytes(temp_folder)
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            is_helper = (process / "comm").read_bytes() in (b"bwrap\n", b"socat\n")
+            if is_helper and variable in b"\0" + (process / "environ").read_bytes():
+                os.kill(int(process.name), signal.SIGKILL)
 
 
 def remove_tree(path: Path) -> None:

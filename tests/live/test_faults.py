@@ -6,6 +6,7 @@ import signal
 import socket
 import uuid
 
+import psutil
 import pytest
 
 from tests.support.lab import eventually
@@ -99,6 +100,22 @@ def test_an_engine_killed_as_it_starts_leaves_no_helper(lab, start):
     assert server.chat("hi").outcome == "engine_failed"
     server.stop()
     eventually(lambda: not lab.processes(), 3)
+
+
+@pytest.mark.usefixtures("bubblewrap")
+def test_a_server_ends_the_helpers_that_a_killed_one_left_and_no_others(lab, start):
+    server = start(ANALYST_SANDBOX="on")
+    eventually(lambda: server.health()["idle"])
+    (engine,) = server.engines()
+    (relay,) = psutil.Process(engine).children()
+    start(ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0).stop()
+    assert relay.pid in lab.processes()
+    server.process.send_signal(signal.SIGSTOP)
+    os.kill(engine, signal.SIGKILL)
+    server.stop(signal.SIGKILL)
+    assert relay.pid in lab.processes()
+    start(ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0)
+    eventually(lambda: relay.pid not in lab.processes())
 
 
 def test_a_frozen_engine_is_killed_when_its_turn_is_stopped(start):

@@ -66,7 +66,8 @@ class Replicas(Client):
         self.servers = [self._start(place) for place in range(len(WALLS))]
 
     def _start(self, place):
-        server = self._lab.start(ANALYST_SANDBOX=WALLS[place], **self._settings)
+        (tmpdir := self._lab.root / "tmp" / str(place)).mkdir(exist_ok=True)  # as each container has its own
+        server = self._lab.start(ANALYST_SANDBOX=WALLS[place], TMPDIR=tmpdir, **self._settings)
         server.taken_down = False
         return server
 

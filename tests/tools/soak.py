@@ -93,7 +93,7 @@ def check_leaks(lab, replicas, descriptors):
             holder.hang_up()
         server.stop()
     eventually(lambda: not lab.processes(), 3)
-    assert not os.listdir(lab.root / "tmp"), "temporary files leaked"
+    assert not (left := list(lab.root.glob("tmp/*/*"))), left
     for server in lab.servers:
         assert "Traceback" not in server.log(), [line for line in server.log().splitlines() if "Traceback" in line][:3]
     print("no leaked slot, process, folder or descriptor")

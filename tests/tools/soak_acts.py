@@ -296,6 +296,6 @@ class Soak:
 
     def clean_temp(self, _):
         self.faults["engine_failed"] = time.monotonic() + 1  # one that is starting can fail
-        for each in (self.lab.root / "tmp").iterdir():
+        for each in self.lab.root.glob("tmp/*/*"):
             shutil.rmtree(each, ignore_errors=True)
         return "removed"
