@@ -26,6 +26,7 @@ import io
 import json
 import logging
 import os
+import py_compile
 import re
 import secrets
 import shlex
@@ -2065,6 +2066,7 @@ class Scratch:
         self._for_commands = self._writable / f"tmp-{name}"
         self._matplotlib = self._for_commands / "matplotlib"
         self._env_file = self._for_engine / "env"  # shell lines that run before each command
+        self._launcher_file = self._for_engine / "confine.pyc"
         self._rules_file = self._for_engine / "rules"  # for the launcher
         self._needed = [self._for_commands, self._env_file]
         self._root_lock: int | None = None
@@ -2078,7 +2080,7 @@ class Scratch:
         }
         variables = {name: str(path) for name, path in paths.items()}
         if isinstance(self._wall, Landlock):
-            variables |= self._wall.variables(self._rules_file)
+            variables |= self._wall.variables(self._launcher_file, self._rules_file)
         return variables
 
     def sandbox(self) -> sdk.SandboxSettings | None:
@@ -2101,7 +2103,8 @@ class Scratch:
         if isinstance(self._wall, Landlock):
             rules = self._wall.rules(self._workspace, self._root, self._for_commands)
             self._rules_file.write_bytes(rules)
-            self._needed.append(self._rules_file)
+            self._launcher_file.write_bytes(self._wall.launcher)
+            self._needed += [self._rules_file, self._launcher_file]
 
     def _before_each_command(self) -> str:
         fonts = shlex.quote(str(FontCache.folder_in(self._root)))
@@ -2478,32 +2481,38 @@ class Landlock:
     """Landlock with seccomp, which confine.py puts up round each command. It needs no privilege."""
 
     name: ClassVar[str] = "landlock"
+    launcher: bytes  # as a .pyc, since compiling it would be a quarter of its cost to each command
 
     @classmethod
     def tried(cls, workspace: Path) -> Landlock:
         if sys.platform != "linux":
             raise NoWall("Landlock needs Linux")
+        if not LAUNCHER.is_file():
+            raise NoWall(f"Landlock needs {LAUNCHER}, which is missing")
         for own_file in (LAUNCHER, Path(sys.prefix)):
             # A command could rewrite the launcher, and the next would have no wall.
             if own_file.resolve().is_relative_to(workspace.resolve()):
                 raise NoWall(f"Landlock cannot guard {own_file}, which is in the workspace")
-        wall = cls()
-        root = temp_root(workspace, wall)
-        with tempfile.NamedTemporaryFile(buffering=0) as rules:
-            rules.write(wall.rules(workspace, root, root / "trial"))
-            trial = [sys.executable, "-IS", str(LAUNCHER), rules.name, "true"]
+        with tempfile.TemporaryDirectory() as folder:
+            launcher = Path(folder, "confine.pyc")
+            py_compile.compile(str(LAUNCHER), str(launcher), doraise=True)
+            wall = cls(launcher.read_bytes())
+            root = temp_root(workspace, wall)
+            rules = Path(folder, "rules")
+            rules.write_bytes(wall.rules(workspace, root, root / "trial"))
+            trial = [sys.executable, "-IS", str(launcher), str(rules), "true"]
             complaint = complaint_of(trial, variables={})
         if complaint is not None:
             cause = complaint.rpartition("could not be confined: ")[2]
             raise NoWall(f"Landlock cannot confine a command here ({cause})")
         return wall
 
-    def variables(self, rules_file: Path) -> dict[str, str]:
+    def variables(self, launcher_file: Path, rules_file: Path) -> dict[str, str]:
         # The engine quotes what comes before the last " -", and leaves the rest to the shell. So
         # the two paths go in variables, where no character in them has a meaning.
         return {
             "CLAUDE_CODE_SHELL_PREFIX": f'{sys.executable} -IS "$WALL_LAUNCHER" "$WALL_RULES"',
-            "WALL_LAUNCHER": str(LAUNCHER),
+            "WALL_LAUNCHER": str(launcher_file),
             "WALL_RULES": str(rules_file),
         }
 

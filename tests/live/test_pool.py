@@ -74,6 +74,7 @@ def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start, w
         ("bubblewrap", "analyst-*/own/*/*.sock"),
         ("bubblewrap", "analyst-*/claude-*/tmp-*"),
         ("landlock", "analyst-*/own/*/rules"),
+        ("landlock", "analyst-*/own/*/*.pyc"),
     ],
     indirect=["wall"],
 )
