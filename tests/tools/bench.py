@@ -106,7 +106,7 @@ def whole(lab):
     servers = {"baseline": lab.start(command=[BIN / "uvicorn", "tests.tools.baseline:app"])}
     servers |= {wall: warmed(lab, ANALYST_SANDBOX=wall) for wall in ("landlock", "bubblewrap", "off")}
     samples = {name: [] for name in servers}
-    for _ in range(1 + 15):  # the first round fills the caches
+    for _ in range(1 + 9):  # the first round fills the caches
         for name, server in servers.items():
             time.sleep(1)
             samples[name].append(analyse(server))
