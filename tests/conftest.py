@@ -53,7 +53,7 @@ def server(shared_lab):
 
 @pytest.fixture
 def start(lab):
-    """Starts a service with one warm engine and no sandbox, which is quicker. The shared server has the sandbox."""
+    """Starts a service with one warm engine and no wall, which is quicker. The shared server has one."""
     return lambda **options: lab.start(**{"ANALYST_WARM_ENGINES": 1, "ANALYST_SANDBOX": "off"} | options)
 
 
