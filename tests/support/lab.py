@@ -133,7 +133,8 @@ class Lab:
         """Engines and whatever they started: all of them work in this lab's workspace."""
         found = []
         for process in psutil.process_iter():
-            with suppress(psutil.Error):
+            # Another test's process may stand in a folder whose path is too long to read.
+            with suppress(psutil.Error, OSError):
                 inside = process.cwd().startswith(str(self.workspace))
                 if inside and command in (None, " ".join(process.cmdline())):
                     found.append(process.pid)
