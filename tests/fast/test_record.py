@@ -164,6 +164,28 @@ async def test_a_follow_up_that_was_overtaken_as_it_read_the_conversation_is_ref
         await slow.begin(question(session_id=SESSION))
 
 
+async def test_a_follow_up_waits_for_another_replica_to_notice_a_hang_up(replica, monkeypatch):
+    monkeypatch.setattr(service, "HANDOVER_SECONDS", 20)
+    one, other = replica(), replica()
+    abandoned = await begun(one)
+    follow_up = asyncio.create_task(finished(other, session_id=SESSION))
+    await asyncio.sleep(0)  # it finds the turn running
+    one.stop(abandoned, "client_left")
+    await follow_up
+    assert outcomes(other) == ["client_left", "complete"]
+
+
+async def test_past_the_handover_a_follow_up_waits_only_for_a_turn_that_is_stopping(replica, monkeypatch):
+    monkeypatch.setattr(service, "HANDOVER_SECONDS", 0)
+    one, other = replica(), replica()
+    abandoned = await begun(one)
+    with pytest.raises(Refusal, match="session_busy"):
+        await other.begin(question(session_id=SESSION))
+    one.stop(abandoned, "client_left")
+    await finished(other, session_id=SESSION)
+    assert outcomes(other) == ["client_left", "complete"]
+
+
 async def test_a_refusal_at_the_door_leaves_nothing_and_one_in_the_queue_is_on_record(replica):
     await finished(replica())
     turns = replica(max_concurrency=1, queue_seconds=0.05)
