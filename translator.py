@@ -1942,6 +1942,7 @@ def events_in(blocks: list[Any], *, from_model: bool) -> Iterator[HistoryEvent]:
 # --- An engine's process ---
 
 START_SECONDS = 30
+START_POLL_SECONDS = 0.1  # how often to check that a starting engine is still there
 EXIT_SECONDS = 3  # an engine that has not left by now is killed
 RESULT_SECONDS = 1  # to wait for a result after an interrupt; a prompt that never arrived has none
 INTERRUPTS = 20  # sent in that time
@@ -1961,7 +1962,7 @@ class Process:
     async def start(self) -> None:
         self.scratch.create()
         # A task that is never cancelled, because the SDK would then wait 10 s for a frozen engine.
-        self._connecting = asyncio.create_task(self.client.connect())
+        self._connecting = asyncio.create_task(self._connect())
         await asyncio.wait([self._connecting], timeout=START_SECONDS)
         if not self._connecting.done():
             raise EngineError(f"It did not start in {START_SECONDS} s.")
@@ -1973,6 +1974,20 @@ class Process:
         if self.client.options.sandbox and not self.info["sandbox_enabled"]:
             raise EngineError("It started without its sandbox.")
         self.scratch.note_sockets()
+
+    async def _connect(self) -> None:
+        """The SDK reports a crash, but waits a minute for an engine that left with status 0.
+
+        One does that if Ctrl-C reaches it as it starts.
+        """
+        handshake = asyncio.create_task(self.client.connect())
+        while not handshake.done():
+            if self._left_quietly():
+                handshake.cancel()
+                await asyncio.gather(handshake, return_exceptions=True)
+                raise EngineError("It exited as it started.")
+            await asyncio.wait([handshake], timeout=START_POLL_SECONDS)
+        handshake.result()
 
     def _end_with_the_server(self) -> None:
         """Left alone, a killed server's engine would finish its turn, and be paid for.
@@ -2030,9 +2045,17 @@ class Process:
                 os.kill(pid, signal.SIGKILL)
 
     def _pid(self) -> int | None:
-        """While it runs. The SDK has no public way to an engine that does not answer."""
-        process = getattr(self.client._transport, "_process", None)
-        return process.pid if process and process.returncode is None else None
+        """While it runs."""
+        child = self._child()
+        return child.pid if child and child.returncode is None else None
+
+    def _left_quietly(self) -> bool:
+        child = self._child()
+        return child is not None and child.returncode == 0
+
+    def _child(self) -> Any:
+        """The SDK has no public way to an engine that does not answer."""
+        return getattr(self.client._transport, "_process", None)
 
     def _on_stderr(self, line: str) -> None:
         if self.client.options.output_format and "--json-schema" in line:

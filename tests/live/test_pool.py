@@ -147,6 +147,14 @@ def test_an_engine_frozen_at_its_start_is_killed_at_ctrl_c(lab, start):
     assert not lab.processes() and not server.logged("sdk")[1:] and "still running" not in server.log()
 
 
+def test_an_engine_that_leaves_quietly_as_it_starts_holds_up_neither_a_turn_nor_ctrl_c(lab, start):
+    server = start(patch={"translator.engine_options": "leaving_quietly"})
+    assert [event["code"] for event in server.chat("hi").events] == ["engine_failed"]
+    assert "It exited as it started." in eventually(lambda: server.logged("engine_not_ready"))[0]["detail"]
+    server.stop(signal.SIGINT)
+    assert "Application shutdown complete" in server.log() and not lab.processes()
+
+
 def test_an_engine_that_cannot_start_is_reported_retried_slowly_and_recovers(lab, start):
     broken = lab.root / "broken"
     broken.touch()

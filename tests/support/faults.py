@@ -48,6 +48,17 @@ def broken_while_flagged(engine_options):
     return options
 
 
+def leaving_quietly(engine_options):
+    """Each engine exits with status 0 before it has answered, as one does that gets Ctrl-C as it starts."""
+
+    def options(*arguments):
+        made = engine_options(*arguments)
+        made.extra_args |= {"version": None}
+        return made
+
+    return options
+
+
 def timing_out_at_the_word_stop(tell):
     def watch(turn, event):
         tell(turn, event)
