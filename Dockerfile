@@ -22,7 +22,8 @@ RUN defaults=$(echo /opt/venv/lib/python3*/site-packages/matplotlib/mpl-data/mat
  && grep -q WenQuanYi "$defaults"
 COPY workspace/products.csv workspace/sales.csv workspace/stores.csv /opt/sample/
 
-COPY README.md confine.py service.py translator.py /opt/source/
+COPY README.md service.py translator.py /opt/source/
+COPY analyst_kit /opt/source/analyst_kit
 RUN /opt/venv/bin/pip install --no-cache-dir --no-deps /opt/source
 
 ENV PATH=/opt/venv/bin:$PATH LANG=C.UTF-8 ANALYST_WORKSPACE=/data/workspace CLAUDE_CONFIG_DIR=/data/claude

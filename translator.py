@@ -2130,19 +2130,14 @@ class Scratch:
             self._needed += [self._rules_file, self._launcher_file]
 
     def _before_each_command(self) -> str:
-        fonts = shlex.quote(str(FontCache.folder_in(self._root)))
-        lines = [
-            # Or every engine's commands would share one TMPDIR, and overwrite each other's drafts.
-            f"export TMPDIR={shlex.quote(str(self._for_commands))}",
-            # Or every chart comes with complaints about a read-only cache.
-            f"export MPLCONFIGDIR={shlex.quote(str(self._matplotlib))}",
-            'export XDG_CACHE_HOME="$TMPDIR/cache"',
-            # So that when memory runs out, the kernel kills a command and not the server.
-            "{ echo 1000 > /proc/self/oom_score_adj; } 2> /dev/null",
-            # A copy, so that no conversation can change what the next one reads.
-            f'[ -e "$MPLCONFIGDIR" ] || [ ! -d {fonts} ] || cp -R {fonts} "$MPLCONFIGDIR"',
-        ]
-        return "".join(f"{line}\n" for line in lines)
+        paths = {
+            "kit": KIT,
+            "fonts": FontCache.folder_in(self._root),
+            # Otherwise all conversations would share one, and overwrite each other's drafts.
+            "export TMPDIR": self._for_commands,
+        }
+        lines = [f"{name}={shlex.quote(str(path))}\n" for name, path in paths.items()]
+        return "".join(lines) + '. "$kit/before_command.sh"\n'
 
     def has_font_cache(self) -> bool:
         return os.path.exists(self._matplotlib)
@@ -2266,6 +2261,8 @@ def remove_tree(path: Path) -> None:
 
 # --- Options ---
 
+KIT = Path(__file__).resolve().with_name("analyst_kit")  # what only commands run or read
+BRIEF = (KIT / "brief.txt").read_text("utf-8").strip()
 # The permission rule that each tool needs. Reading the workspace needs none, and must be given
 # none: a bare "Read" or "Write" would open the whole disk.
 TOOL_RULES = {
@@ -2435,7 +2432,7 @@ CREDENTIALS_AT_HOME = (
 )  # fmt: skip
 # Behind bubblewrap, the engine hides these by itself.
 MORE_CREDENTIALS_AT_HOME = (".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud")
-LAUNCHER = Path(__file__).resolve().with_name("confine.py")
+LAUNCHER = KIT / "confine.py"
 
 
 class NoWall(Exception):
@@ -2512,10 +2509,12 @@ class Landlock:
             raise NoWall("Landlock needs Linux")
         if not LAUNCHER.is_file():
             raise NoWall(f"Landlock needs {LAUNCHER}, which is missing")
-        for own_file in (LAUNCHER, Path(sys.prefix)):
-            # A command could rewrite the launcher, and the next would have no wall.
-            if own_file.resolve().is_relative_to(workspace.resolve()):
-                raise NoWall(f"Landlock cannot guard {own_file}, which is in the workspace")
+        # A command could rewrite the launcher, and the next would have no wall.
+        for own_folder in (KIT, Path(sys.prefix)):
+            if own_folder.resolve().is_relative_to(workspace.resolve()):
+                raise NoWall(f"Landlock cannot guard {own_folder}, which is in the workspace")
+        if workspace.resolve().is_relative_to(KIT):
+            raise NoWall(f"Landlock cannot guard {KIT}, which holds the workspace")
         with tempfile.TemporaryDirectory() as folder:
             launcher = Path(folder, "confine.pyc")
             py_compile.compile(str(LAUNCHER), str(launcher), doraise=True)

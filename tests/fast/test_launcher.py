@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from tests.support.lab import put
-from translator import LAUNCHER, Landlock, NoWall
+from translator import KIT, LAUNCHER, Landlock, NoWall
 
 pytestmark = pytest.mark.usefixtures("landlock")
 AS_ON_AN_OLD_KERNEL = """
@@ -88,9 +88,10 @@ def test_a_command_that_cannot_be_confined_does_not_run(confined, tmp_path, hide
     assert "could not be confined" in done.stderr
 
 
-def test_a_workspace_that_holds_the_launcher_is_refused():
-    with pytest.raises(NoWall, match="is in the workspace"):
-        Landlock.tried(LAUNCHER.parent)
+@pytest.mark.parametrize("workspace", [KIT.parent, KIT, KIT / "part"])
+def test_a_workspace_that_overlaps_the_kit_is_refused(workspace):
+    with pytest.raises(NoWall, match="cannot guard"):
+        Landlock.tried(workspace)
 
 
 def verdict_of(steps, processor, number, *arguments):
