@@ -2620,7 +2620,7 @@ def warn_of_likely_mistakes(workspace: Workspace) -> None:
         warn("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
 
 
-# --- The application ---
+# --- GET / and /healthz ---
 
 USAGE = """\
 analyst-stream {version}: a data analyst that streams its work as server-sent events.
@@ -2662,20 +2662,27 @@ async def health(request: Request) -> Response:
     return json_response(state, 503 if state["problem"] else 200)
 
 
-ROUTES = [
-    Route("/chat", chat, methods=["POST"]),
-    Route("/chat/", chat, methods=["POST"]),
-    Route("/sessions", list_sessions),
-    Route("/sessions/", list_sessions),
-    Route("/sessions/{session_id}", Session),
-    Route("/sessions/{session_id}/events", rejoin),
-    Route("/sessions/{session_id}/stop", stop, methods=["POST"]),
-    Route("/", usage),
-    Route("/healthz", health),
-    Route("/files", list_files),
-    Route("/files/", list_files),
-    Route("/files/{path:any_path}", WorkspaceFile),
-]
+# --- The routes ---
+
+
+def routes() -> list[Route]:
+    return [
+        Route("/chat", chat, methods=["POST"]),
+        Route("/chat/", chat, methods=["POST"]),
+        Route("/sessions", list_sessions),
+        Route("/sessions/", list_sessions),
+        Route("/sessions/{session_id}", Session),
+        Route("/sessions/{session_id}/events", rejoin),
+        Route("/sessions/{session_id}/stop", stop, methods=["POST"]),
+        Route("/", usage),
+        Route("/healthz", health),
+        Route("/files", list_files),
+        Route("/files/", list_files),
+        Route("/files/{path:any_path}", WorkspaceFile),
+    ]
+
+
+# --- The application ---
 
 
 def shut_down_on_signals(turns: Turns, server: uvicorn.Server) -> None:
@@ -2778,7 +2785,7 @@ def create_app(settings: Settings) -> Starlette:
     # Starlette treats `Exception` apart: it answers, and then raises it again for the server.
     refused = (Refusal, HTTPException, ClientDisconnect, OSError, Exception)
     app = Starlette(
-        routes=ROUTES,
+        routes=routes(),
         middleware=[
             Middleware(RequestBodies, connections),
             cors,
