@@ -88,6 +88,250 @@ from translator import Code, Ending, Failure, Progress, log, log_bug, warn
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
 __version__ = "0.3.0"
 
+# --- The routes ---
+
+
+def routes() -> list[Route]:
+    return [
+        Route("/chat", chat, methods=["POST"]),
+        Route("/chat/", chat, methods=["POST"]),
+        Route("/sessions", list_sessions),
+        Route("/sessions/", list_sessions),
+        Route("/sessions/{session_id}", Session),
+        Route("/sessions/{session_id}/events", rejoin),
+        Route("/sessions/{session_id}/stop", stop, methods=["POST"]),
+        Route("/", usage),
+        Route("/healthz", health),
+        Route("/files", list_files),
+        Route("/files/", list_files),
+        Route("/files/{path:any_path}", WorkspaceFile),
+    ]
+
+
+# --- Settings ---
+
+WALLS = ("bubblewrap", "landlock")  # the stronger first
+SECRETS_FROM_FILES = ("ANALYST_TOKEN", "ANTHROPIC_API_KEY")
+BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+# A parser's ValueError finishes a sentence that begins with the setting's name.
+Parser = Callable[[str], object]
+
+
+def number(kind: Callable[[str], float], *, zero: bool = False) -> Parser:
+    noun = "a whole number" if kind is int else "a number"
+    bound = "0 or more" if zero else "above 0"
+
+    def parse(text: str) -> float:
+        with suppress(ValueError, OverflowError):
+            value = kind(text)
+            if math.isfinite(value) and (value > 0 or (zero and value == 0)):
+                return value
+        raise ValueError(f"must be {noun}, {bound}")
+
+    return parse
+
+
+def one_of(choices: Mapping[str, object]) -> Parser:
+    def parse(text: str) -> object:
+        if text.lower() not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}, not {text!r}")
+        return choices[text.lower()]
+
+    return parse
+
+
+def several(parse: Parser) -> Parser:
+    return lambda text: tuple(parse(item) for item in text.replace(",", " ").split())
+
+
+def filled(text: str) -> str:
+    if not text:
+        raise ValueError("is empty: give it a value, or unset it")
+    return text
+
+
+def origin(text: str) -> str:
+    """As a browser writes it: in lower case, with no slash and no default port."""
+    if not re.fullmatch(r"\*|[\w+.-]+://[^/*]+/?", text):
+        raise ValueError(f"must list origins such as https://app.example.com, not {text!r}")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().removesuffix("/"))
+
+
+def token(text: str) -> str:
+    if not re.fullmatch(r"[ -~]+", filled(text)):
+        raise ValueError("must be printable ASCII, to fit in a header")
+    return text
+
+
+def tool_names(text: str) -> object:
+    tool_name = one_of({name.lower(): name for name in translator.TOOL_RULES})
+    return several(tool_name)(filled(text))
+
+
+def folder(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(filled(text))))
+
+
+def setting(default: object, parse: Parser) -> Any:
+    return field(default=default, metadata={"parse": parse})
+
+
+def variable_for(setting_name: str) -> str:
+    return f"ANALYST_{setting_name.upper()}"
+
+
+def as_variable_text(value: object) -> str:
+    if isinstance(value, tuple | list | set | frozenset):
+        return ",".join(value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return "" if value is None else str(value).strip()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is read from the variable ANALYST_<FIELD>. A bad value is a `ValueError`."""
+
+    workspace: Path = setting(folder("workspace"), folder)
+    model: str = setting("claude-haiku-4-5", filled)
+    tools: tuple[str, ...] = setting(("Read", "Glob", "Grep", "Bash", "Write"), tool_names)
+    system_prompt: str = setting(translator.BRIEF, filled)
+    cors_origins: tuple[str, ...] = setting(("http://localhost:3000",), several(origin))
+    token: str | None = setting(None, token)
+    allow_anonymous: bool = setting(False, one_of(BOOLEANS))
+    sandbox: str = setting("auto", one_of({mode: mode for mode in ("auto", "on", *WALLS, "off")}))
+    max_concurrency: int = setting(16, number(int))
+    queue_seconds: float = setting(10, number(float, zero=True))
+    warm_engines: int = setting(4, number(int, zero=True))
+    timeout_seconds: float = setting(600, number(float))
+    max_steps: int = setting(40, number(int))
+    max_budget_usd: float = setting(2, number(float))
+    shutdown_seconds: float = setting(8, number(float, zero=True))
+    max_upload_bytes: int = setting(1 << 30, number(int))
+    idle_seconds: float = setting(600, number(float, zero=True))
+    key_seconds: float = setting(300, number(float, zero=True))
+
+    def __post_init__(self) -> None:
+        """Each value is checked as a variable's text, so that code obeys the same rules."""
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is None and each.default is None:
+                continue
+            try:
+                checked = each.metadata["parse"](as_variable_text(value))
+            except ValueError as error:
+                raise ValueError(f"{variable_for(each.name)} {error}.") from None
+            object.__setattr__(self, each.name, checked)
+        if "*" in self.cors_origins and self.local_only:
+            fault = "ANALYST_CORS_ORIGINS=* would let any web page run commands here."
+            raise ValueError(f"{fault} Set ANALYST_TOKEN too.")
+        if translator.config_dir().resolve().is_relative_to(self.workspace.resolve()):
+            fault = "ANALYST_WORKSPACE contains CLAUDE_CONFIG_DIR, which holds the login."
+            raise ValueError(f"{fault} Move one of the two.")
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str]) -> Settings:
+        """Exits, with one line that names the variable, if a value is bad."""
+        texts: dict[str, Any] = {
+            each.name: environ[variable_for(each.name)]
+            for each in fields(cls)
+            if variable_for(each.name) in environ
+        }
+        try:
+            return cls(**texts)
+        except ValueError as error:
+            sys.exit(str(error))
+
+    @property
+    def local_only(self) -> bool:
+        return self.token is None and not self.allow_anonymous
+
+
+def load_secret_files() -> None:
+    """Put each secret that is given as a file in the environment, where the engine looks."""
+    for name in SECRETS_FROM_FILES:
+        path = os.environ.get(f"{name}_FILE")
+        if path is None:
+            continue
+        try:
+            secret = token(Path(path).read_text("utf-8-sig").strip())
+        except OSError as error:
+            sys.exit(f"{name}_FILE cannot be read: {error.strerror}: {path}")
+        except ValueError:
+            sys.exit(f"{name}_FILE must hold one line of printable ASCII: {path}")
+        if os.environ.get(name, secret) != secret:
+            sys.exit(f"{name} and {name}_FILE differ. Set only one.")
+        os.environ[name] = secret
+
+
+# --- Refusals ---
+# Raise a `Refusal` for a request that is no turn: its code has a status here, and it is not logged.
+# A turn that cannot run has a `Failure`, which becomes an `error` event and a line in the log;
+# `response_for` gives that a status if there is no stream.
+
+STATUSES = {
+    "bad_json": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "bad_method": 405,
+    "timeout": 408,
+    "session_busy": 409,
+    "not_running": 409,
+    "stale_approval": 409,
+    "changed": 412,
+    "too_large": 413,
+    "bad_upload": 415,
+    "invalid": 422,
+    "internal_error": 500,
+    "busy": 503,
+    "workspace_missing": 503,
+    "disk_full": 507,
+}
+STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+TO_UPLOAD = "To upload: curl -T FILE SERVER/files/, with the last slash or a file name after it."
+TOO_MANY_OPEN = "The server has too many open connections or files. Try again shortly."
+
+
+class Refusal(Exception):
+    """A request that is turned away with an HTTP status, before any turn or stream."""
+
+    def __init__(self, code: str, message: str, status: int | None = None) -> None:
+        self.code = code
+        self.message = message
+        self.status = status or STATUSES[code]
+
+    def response(self) -> Response:
+        body = {"type": "error", "code": self.code, "message": self.message}
+        return json_response(body, self.status)
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    """The answer to whatever a route raises."""
+    match error:
+        case Refusal():
+            return error.response()
+        case ClientDisconnect():
+            return Refusal("invalid", "The body was cut short.").response()
+        case HTTPException(status_code=405, headers={"Allow": allowed}):
+            about_files = route_path(request.scope).startswith("/files")
+            cure = TO_UPLOAD if about_files else "GET / shows how to use it."
+            response = Refusal("bad_method", f"This route takes {allowed}. {cure}").response()
+            response.headers["Allow"] = allowed
+            return response
+        case OSError() if error.errno in translator.OUT_OF_DESCRIPTORS:
+            return Refusal("busy", TOO_MANY_OPEN).response()
+        case HTTPException():
+            return Refusal("not_found", "No such route. GET / lists them.").response()
+    log_bug(error)
+    return Refusal("internal_error", "The server failed. Its log has the cause.").response()
+
+
+def json_response(body: Mapping[str, object], status: int = 200) -> Response:
+    # Starlette's JSONResponse raises on a lone surrogate, which a request or a file name can hold.
+    return Response(json.dumps(body) + "\n", status, STATUS_HEADERS.get(status), "application/json")
+
+
 # --- POST /chat ---
 
 MAX_BODY_BYTES = 1 << 20
@@ -165,1071 +409,6 @@ async def unless_hung_up(
 def turns_of(request: Request) -> Turns:
     turns: Turns = request.app.state.turns
     return turns
-
-
-# --- Turns ---
-
-QUEUE_PER_SLOT = 4  # requests that may wait, for each turn that may run
-MAX_TURN_BYTES = 64_000_000  # no slow reader holds an engine back, so its events need a limit
-
-
-class LookUp(NamedTuple):
-    """What a follow-up found of its conversation, before it asked for the record's lock."""
-
-    session_id: str
-    latest: RecordedTurn | None
-    stored: translator.Stored | None
-    trouble: Failure | None  # which may be why nothing is stored
-
-
-class Turns:
-    """This server's turns in progress, and what they share."""
-
-    def __init__(self, settings: Settings, pool: translator.Pool) -> None:
-        self.settings = settings
-        self.pool = pool
-        self.approvals = translator.Approvals(pool.store)
-        self.record = Record(settings.workspace, settings.key_seconds)
-        self.workspace = Workspace(settings.workspace)
-        self.slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
-        self.running: dict[Turn, asyncio.Task[None]] = {}  # the queued ones too
-        self._closing = False
-
-    async def begin(self, question: Question) -> TurnEvents:
-        """The events of a new turn or, for a retry, of the one that its key began."""
-        self._check_budget(question)
-        if earlier := self._earlier_try(question):
-            return earlier
-        found = await self._look_up(question.session_id) if question.session_id else None
-        can_clash = question.session_id or question.key
-        try:
-            # Nothing waits inside this block, and no other request is in it, on any replica.
-            async with self.record.locked() if can_clash else nullcontext():
-                return self._earlier_try(question) or self._enqueue(question, found)
-        except OSError as error:
-            if error.errno in translator.OUT_OF_DESCRIPTORS:
-                raise
-            return turned_away(question, cannot_store(explained(error)))
-
-    def _earlier_try(self, question: Question) -> TurnEvents | None:
-        earlier = self.record.holder_of(question.key) if question.key else None
-        if earlier is None or earlier.head is None:
-            return None
-        if earlier.head.fingerprint != question.fingerprint():
-            raise Refusal("invalid", KEY_REUSED)
-        return self.record.events_of(earlier)
-
-    async def _look_up(self, session_id: str) -> LookUp:
-        latest = await self.record.latest_once_settled(session_id)
-        stored = await self.pool.look_up(session_id)
-        trouble = None if stored else await self.trouble()
-        return LookUp(session_id, latest, stored, trouble)
-
-    def _enqueue(self, question: Question, found: LookUp | None) -> TurnEvents:
-        answer = None
-        transcript_size = 0
-        if found:
-            self._check_idle(found)
-            if found.trouble:
-                return turned_away(question, found.trouble)
-            transcript_size = self.pool.store.size(found.session_id) or 0
-            if not (found.stored and transcript_size):
-                raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
-            answer = self._answer_in(question, found.session_id, found.stored)
-        if self._closing:
-            return turned_away(question, Failure("shutting_down"))
-        if len(self.running) >= self.settings.max_concurrency * (1 + QUEUE_PER_SLOT):
-            return turned_away(question, Failure("busy"))
-        mode = question.mode or ("approve" if answer else "auto")
-        writer = self.record.add(Head.of(question, mode, transcript_size))
-        turn = Turn(self, question, answer, writer)
-        self.running[turn] = asyncio.create_task(self._run(turn))
-        return turn.events
-
-    def _check_idle(self, found: LookUp) -> None:
-        """If any turn has run since the look-up, what that found is out of date."""
-        was_running = found.latest is not None and found.latest.running
-        latest_then = found.latest.path if found.latest else None
-        latest_now = self.record.latest_path(found.session_id)
-        if was_running or latest_now not in (latest_then, None):
-            raise Refusal("session_busy", SESSION_BUSY)
-
-    async def delete(self, session_id: str) -> None:
-        found = await self._look_up(session_id)
-        if not (found.stored or found.latest):
-            raise Refusal("not_found", NO_SUCH_SESSION)
-        async with self.record.locked():
-            self._check_idle(found)
-            if found.stored:  # otherwise a transcript of that name is another workspace's
-                self.pool.store.delete(session_id)
-            await run_in_threadpool(self.record.delete, session_id)
-        await self.pool.release(session_id)
-
-    def _check_budget(self, question: Question) -> None:
-        most = self.settings.max_budget_usd
-        if question.max_budget_usd and question.max_budget_usd > most:
-            rule = f"max_budget_usd may be at most the server's ANALYST_MAX_BUDGET_USD, {most:g}."
-            raise Refusal("invalid", rule)
-
-    def _answer_in(
-        self, question: Question, session_id: str, stored: translator.Stored
-    ) -> translator.YesOrNo | None:
-        try:
-            return self.approvals.answer(session_id, stored, question.approve)
-        except Failure as stale:
-            raise Refusal(stale.code, stale.message) from None
-
-    async def _run(self, turn: Turn) -> None:
-        try:
-            await turn.run()
-        finally:
-            del self.running[turn]
-
-    def stop(self, events: TurnEvents, code: Code) -> None:
-        for turn in self.running:
-            if turn.events is events:
-                turn.stop(code)
-
-    def runs(self, events: TurnEvents) -> bool:
-        return any(turn.events is events for turn in self.running)
-
-    async def trouble(self) -> Failure | None:
-        """What would make any turn fail just now."""
-        if missing := self.workspace.problem():
-            return Failure("workspace_missing", missing)
-        cause = await asyncio.to_thread(lambda: self.pool.store.problem() or self.record.problem())
-        return cannot_store(cause) if cause else None
-
-    async def explain(self, failure: Failure) -> Failure:
-        """An engine also fails when its folder goes, or a signal reaches our process group."""
-        cause = Failure("shutting_down") if self._closing else await self.trouble()
-        return Failure(cause.code, cause.message, failure.detail) if cause else failure
-
-    async def shut_down(self, grace: float) -> None:
-        """Refuse the queue, and give running turns `grace` seconds."""
-        self._closing = True
-        for turn in self.running:
-            if not turn.events.admitted:
-                turn.stop("shutting_down")
-        if self.running and grace:
-            await asyncio.wait(self.running.values(), timeout=grace)
-        for turn in self.running:
-            turn.stop("shutting_down")
-        if self.running:
-            await asyncio.wait(self.running.values())
-
-
-class Turn:
-    """One question, from the queue to its ending, which only `run` writes."""
-
-    def __init__(
-        self,
-        turns: Turns,
-        question: Question,
-        answer: translator.YesOrNo | None,
-        writer: TurnWriter,
-    ) -> None:
-        self.events = writer.events
-        self._turns = turns
-        self._writer = writer
-        self._translation = translator.Translation()
-        self._artifacts = Artifacts(turns.workspace, self._publish)
-        self._meter = Meter()
-        self._job = translator.Job(
-            prompt=question.message,
-            session_id=question.session_id,
-            answer=answer,
-            mode=writer.head.mode,
-            start_options=question.start_options(turns.settings),
-            emit=self._publish,
-            before_change=self._artifacts.begin,
-        )
-        self._stop_reason: Failure | None = None
-        self._working: asyncio.Task[None] | None = None
-
-    async def run(self) -> None:
-        minding = asyncio.create_task(self._mind_the_record())
-        try:
-            failure = await self._outcome()
-            await self._writer.trim_previous_turn()
-            self._end(failure)
-        finally:
-            minding.cancel()
-            self._writer.close()
-
-    async def _outcome(self) -> Failure | None:
-        """Of several failures the first stands: a stop, the engine's, the work's, the scan's."""
-        self._working = asyncio.create_task(self._work())
-        if self._stop_reason:
-            self._working.cancel()
-        raised = await failure_of(self._working)
-        failure = self._stop_reason or self._translation.failure or raised
-        last_scan = asyncio.create_task(self._artifacts.finish(cut_short=failure is not None))
-        scan_failure = await failure_of(last_scan)
-        failure = failure or scan_failure
-        if failure and failure.code == "engine_failed":
-            return await self._turns.explain(failure)
-        return failure
-
-    async def _work(self) -> None:
-        """The part that `stop` cancels."""
-        turns = self._turns
-        with deadline(turns.settings.queue_seconds, lambda: self.stop("busy")):
-            await turns.slots.acquire()
-        try:
-            self._meter.left_queue()
-            trouble = await turns.trouble()
-            if self._job.answer and not trouble:
-                turns.approvals.spend(self._job.answer)
-            self._writer.admit()  # even in trouble, which a stream is told of as an event
-            if trouble:
-                raise trouble
-            with deadline(turns.settings.timeout_seconds, lambda: self.stop("timeout")):
-                await turns.pool.run(self._job, self._translation)
-        finally:
-            turns.slots.release()
-
-    async def _mind_the_record(self) -> None:
-        while not self._writer.stop_is_requested():
-            await asyncio.sleep(LISTEN_SECONDS)
-            self._writer.renew_key()
-        self.stop("stopped")
-
-    def _publish(self, event: Progress) -> None:
-        self._writer.append(event)
-        self._meter.count(event)
-        if event["type"] == "session_start" and not self._writer.join(event["session_id"]):
-            self.stop("disk_full")  # no replica could find it, nor know its conversation is busy
-        elif event["type"] == "tool_result":
-            self._artifacts.look()
-        if self.events.size > MAX_TURN_BYTES:
-            self.stop("too_large")
-
-    def _end(self, failure: Failure | None) -> None:
-        files = list(self._artifacts.announced)
-        if failure:
-            ending: Ending = self._translation.error(failure, files)
-        else:
-            ending = self._translation.ending(files, self._meter.worked_ms())
-        if_not_stored = self._translation.error(Failure("disk_full", translator.NOT_STORED), files)
-        ending = self._writer.end(self._decision_wanted(ending), ending, if_not_stored)
-        session_id = self._translation.session_id or self._job.session_id
-        self._meter.log_turn(session_id, ending, self._translation, failure)
-
-    def _decision_wanted(self, ending: Ending) -> Progress | None:
-        """The event that comes just before the ending, if a person is to decide something."""
-        if ending["type"] != "complete":
-            return None
-        if "approval" in ending:
-            return {"type": "approval_request", **ending["approval"]}
-        if self._job.mode == "plan":
-            plan_id = str(uuid.uuid4())
-            return {"type": "plan_proposed", "plan_id": plan_id, "markdown": ending["reply"]}
-        return None
-
-    def stop(self, code: Code) -> None:
-        """The first reason stands, and a turn whose engine has finished cannot be stopped."""
-        self._writer.mark_as_stopping()
-        if not self.finishing:
-            self._stop_reason = Failure(code)
-            if self._working:
-                self._working.cancel()
-
-    @property
-    def finishing(self) -> bool:
-        work_is_over = self._working is not None and self._working.done()
-        return self._stop_reason is not None or self._translation.decided or work_is_over
-
-
-def turned_away(question: Question, failure: Failure) -> TurnEvents:
-    """The events of a turn that cannot join the queue. It is logged, but not put on record."""
-    events = TurnEvents(new_turn_id())
-    if failure.code not in ("busy", "shutting_down"):  # those two are a status, even for a stream
-        events.admit()
-    nothing_said = translator.Translation()
-    ending = nothing_said.error(failure, [])
-    events.append(ending)
-    Meter().log_turn(question.session_id, ending, nothing_said, failure)
-    return events
-
-
-def cannot_store(cause: str) -> Failure:
-    return Failure("disk_full", f"{translator.ADVICE['disk_full']} ({cause})")
-
-
-class Meter:
-    """A turn's times and counts, for its line in the log."""
-
-    def __init__(self) -> None:
-        self._arrived = time.monotonic()
-        self._queue_ms: int | None = None
-        self._first_text_ms: int | None = None
-        self._tool_calls = 0
-
-    def left_queue(self) -> None:
-        self._queue_ms = self._elapsed_ms()
-
-    def count(self, event: Progress) -> None:
-        if event["type"] == "text_delta" and self._first_text_ms is None:
-            self._first_text_ms = self._elapsed_ms()
-        elif event["type"] == "tool_use_start":
-            self._tool_calls += 1
-
-    def worked_ms(self) -> int:
-        return max(1, self._elapsed_ms() - (self._queue_ms or 0))
-
-    def log_turn(
-        self,
-        session_id: str | None,
-        ending: Ending,
-        translation: translator.Translation,
-        failure: Failure | None,
-    ) -> None:
-        elapsed_ms = self._elapsed_ms()
-        line = {
-            "session_id": session_id,
-            "outcome": ending.get("code", "complete"),
-            "queue_ms": elapsed_ms if self._queue_ms is None else self._queue_ms,
-            "first_text_ms": self._first_text_ms,
-            "duration_ms": elapsed_ms,
-            "tool_calls": self._tool_calls,
-            **translation.usage,
-            "cost_usd": translation.cost,
-            "detail": failure.detail if failure else None,
-        }
-        log.info("turn", extra={"fields": line})
-
-    def _elapsed_ms(self) -> int:
-        return round((time.monotonic() - self._arrived) * 1000)
-
-
-async def failure_of(task: asyncio.Task[None]) -> Failure | None:
-    """Wait for the task. Whatever it raised becomes a `Failure`, and a cancellation nothing."""
-    await asyncio.wait([task])
-    error = None if task.cancelled() else task.exception()
-    if error is None or isinstance(error, Failure):
-        return error
-    log_bug(error)
-    return Failure("engine_failed", detail=repr(error))
-
-
-@contextmanager
-def deadline(seconds: float, action: Callable[[], None]) -> Iterator[None]:
-    """Act if the block is still running after that long."""
-    timer = asyncio.get_running_loop().call_later(seconds, action)
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-# --- A turn's events ---
-
-BATCH_FRAMES = 256
-
-
-class TurnEvents:
-    """A turn's events. Each reader keeps its own place, so none can affect the turn or another."""
-
-    def __init__(self, turn_id: str) -> None:
-        self.admitted = False  # the turn left the queue with a slot
-        self.start: translator.SessionStart | None = None
-        self.ending: Ending | None = None
-        # Not numbered, since a killed server's client may have had more events than the disk has.
-        self.ending_id = f"{turn_id}-end"
-        self._turn_id = turn_id
-        # The frames before the ending, and where each ends. A list would take twice the memory.
-        self._frames = bytearray()
-        self._ends = array("Q", [0])
-        self._changed = asyncio.Event()
-
-    def admit(self) -> None:
-        self.admitted = True
-        self._changed.set()
-
-    def append(self, event: Progress | Ending) -> None:
-        if event["type"] == "complete" or event["type"] == "error":
-            self.ending = event
-        else:
-            self._frames += frame(event)
-            self._ends.append(len(self._frames))
-        if event["type"] == "session_start":
-            self.start = event
-        self._changed.set()
-
-    async def read(self, place: int = 0, *, ids: bool = False) -> AsyncIterator[bytes]:
-        """The frames after the first `place`, in batches, to the ending."""
-
-        def has_unread() -> bool:
-            return self.count > place
-
-        def with_id(event_id: str, data: bytes | bytearray) -> bytes:
-            return (f"id: {event_id}\n".encode() if ids else b"") + data
-
-        while True:
-            await self.until(has_unread)
-            numbers = range(place + 1, min(self.count, place + BATCH_FRAMES) + 1)
-            place += len(numbers)
-            batch = b"".join(with_id(f"{self._turn_id}-{n}", self._frame(n)) for n in numbers)
-            if self.ending and not has_unread():
-                yield batch + with_id(self.ending_id, frame(self.ending))
-                return
-            yield batch
-            await asyncio.sleep(0 if has_unread() or self.ending else COALESCE_SECONDS)
-
-    def _frame(self, number: int) -> bytearray:
-        return self._frames[self._ends[number - 1] : self._ends[number]]
-
-    def place_of(self, event_id: str) -> int:
-        """How many frames a reader has had. An id of another turn says nothing of this one."""
-        found = re.fullmatch(self._turn_id + "-([0-9]{1,12})", event_id)
-        return int(found[1]) if found else 0
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        """Wait for that, or for the ending."""
-        while not (condition() or self.ending):
-            await self._wait_for_more()
-
-    async def _wait_for_more(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()
-
-    async def ended(self) -> Ending:
-        while self.ending is None:
-            await self._wait_for_more()
-        return self.ending
-
-    @property
-    def count(self) -> int:
-        return len(self._ends) - 1
-
-    @property
-    def size(self) -> int:
-        return len(self._frames)
-
-
-def new_turn_id() -> str:
-    return uuid.uuid4().hex[:12]
-
-
-def frame(event: Progress | Ending) -> bytes:
-    # ASCII, because some clients split lines at U+2028 and a lone surrogate has no UTF-8.
-    return b"data: %s\n\n" % json.dumps(event).encode()
-
-
-# --- The record ---
-# Every turn is a file, which all replicas can read. It has up to three names, which are hard links:
-#
-#   running/<turn id>      while it runs; beside it, <turn id>.stop asks for it to be stopped
-#   <session id>/<number>  its place in its conversation, from 1
-#   keys/<digest of key>   for retries
-#
-# Its writer holds a lock on it, and the kernel frees that if the writer dies. So a locked file is a
-# running turn, and a free one with no ending was interrupted. Whoever gives a turn a key or a place
-# in an existing conversation, or takes one away, holds the lock on the file named `lock`.
-
-HANDOVER_SECONDS = 0.25  # a follow-up can arrive before we notice that its sender hung up
-STOPPING_SECONDS = 10  # far longer than a stopped turn takes to put its engine away
-ORPHAN_SECONDS = 1.5  # a killed server's engine goes on writing for about 0.6 s
-SWEEP_SECONDS = 60
-KEY_REUSED = "That Idempotency-Key was sent with other fields. Use a new key."
-RECORD_BUSY = "Another replica is holding the record of turns. Try again shortly."
-# What a volume answers if it has no locks or no hard links.
-UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
-
-
-class Record:
-    """The turns of one workspace's conversations, on every replica."""
-
-    def __init__(self, workspace: Path, key_seconds: float) -> None:
-        self._workspace = workspace
-        self._key_seconds = key_seconds
-        self._volume_is_fit = False
-        # By turn id, while anybody writes or reads it, so that its readers share one copy.
-        self._in_memory: WeakValueDictionary[str, TurnEvents] = WeakValueDictionary()
-
-    def _folder(self) -> Path:
-        # Found afresh each time, because the workspace's path may be a link that is moved.
-        workspace = digest(os.path.realpath(self._workspace))[:16]
-        return translator.config_dir() / "analyst-stream" / workspace
-
-    @asynccontextmanager
-    async def locked(self) -> AsyncIterator[None]:
-        with open(create_file(self._folder() / "lock"), "wb") as lock:
-            await take_lock(lock.fileno(), RECORD_BUSY)
-            yield
-
-    def add(self, head: Head) -> TurnWriter:
-        writer = TurnWriter(self._folder(), head)
-        self._in_memory[head.id] = writer.events
-        return writer
-
-    def latest_path(self, session_id: str) -> Path | None:
-        conversation = self._folder() / session_id
-        numbers = turn_numbers(conversation)
-        return conversation / str(numbers[-1]) if numbers else None
-
-    def latest(self, session_id: str) -> RecordedTurn | None:
-        path = self.latest_path(session_id)
-        return RecordedTurn.read(path) if path else None
-
-    async def latest_once_settled(self, session_id: str) -> RecordedTurn | None:
-        """A turn that is only putting its engine away does not make its conversation busy."""
-        began = time.monotonic()
-        latest = self.latest(session_id)
-        while latest and latest.running:
-            stopping = latest.head and stop_marker(self._folder(), latest.head).exists()
-            if time.monotonic() - began > (STOPPING_SECONDS if stopping else HANDOVER_SECONDS):
-                return latest
-            await asyncio.sleep(LOCK_POLL_SECONDS)
-            latest = self.latest(session_id)
-        if latest and latest.ending and latest.ending.get("code") == "interrupted":
-            await asyncio.sleep(ORPHAN_SECONDS)  # nothing says how long ago that was
-        return latest
-
-    def turns(self, session_id: str) -> list[RecordedTurn]:
-        conversation = self._folder() / session_id
-        paths = (conversation / str(number) for number in turn_numbers(conversation))
-        return list(filter(None, map(RecordedTurn.read, paths)))
-
-    def running(self) -> list[RecordedTurn]:
-        turns = map(RecordedTurn.read, files_in(self._folder() / "running"))
-        return [turn for turn in turns if turn and turn.running]
-
-    def holder_of(self, key: str) -> RecordedTurn | None:
-        turn = RecordedTurn.read(self._folder() / "keys" / digest(key))
-        return turn if turn and self._holds_its_key(turn) else None
-
-    def _holds_its_key(self, turn: RecordedTurn) -> bool:
-        is_recent = time.time() - turn.modified < self._key_seconds
-        return turn.running or (turn.start is not None and is_recent)
-
-    def events_of(self, turn: RecordedTurn) -> TurnEvents | None:
-        """None if its file is damaged, or has just gone."""
-        if turn.head is None:
-            return None
-        events = self._in_memory.get(turn.head.id) or FollowedEvents.open(turn.path, turn.head)
-        if events:
-            self._in_memory[turn.head.id] = events
-        return events
-
-    def request_stop(self, head: Head) -> None:
-        stop_marker(self._folder(), head).touch()
-
-    def delete(self, session_id: str) -> None:
-        """Under the lock."""
-        folder = self._folder()
-        for head in filter(None, (turn.head for turn in self.turns(session_id))):
-            (folder / "running" / head.id).unlink(missing_ok=True)
-            holder = RecordedTurn.read(folder / "keys" / head.key) if head.key else None
-            if holder and holder.head == head:  # a later turn may have the key by now
-                holder.path.unlink(missing_ok=True)
-        with suppress(FileNotFoundError):
-            shutil.rmtree(folder / session_id)
-
-    async def sweep(self) -> None:
-        """Remove the keys that have expired, and what killed servers left in running/."""
-        while True:
-            with suppress(OSError, Refusal):  # the next round tries again
-                for path in await run_in_threadpool(self._old_files):
-                    async with self.locked():
-                        self._remove_if_unused(path)
-                    await asyncio.sleep(0)
-            await asyncio.sleep(SWEEP_SECONDS)
-
-    def _old_files(self) -> list[Path]:
-        old = []
-        for name, seconds in (("keys", self._key_seconds), ("running", SWEEP_SECONDS)):
-            for path in files_in(self._folder() / name):
-                with suppress(FileNotFoundError):
-                    if time.time() - path.stat().st_mtime > seconds:
-                        old.append(path)
-        return old
-
-    def _remove_if_unused(self, path: Path) -> None:
-        turn = RecordedTurn.read(path)
-        if turn and not (self._holds_its_key(turn) if path.parent.name == "keys" else turn.running):
-            path.unlink(missing_ok=True)
-
-    def problem(self) -> str | None:
-        """Why the volume cannot hold a record. Once it has passed, it is not tried again."""
-        if self._volume_is_fit:
-            return None
-        probe = self._folder() / "running" / f"probe-{new_turn_id()}"
-        link = probe.with_suffix(".link")
-        try:
-            with open(create_file(probe), "wb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                os.link(probe, link)
-            self._volume_is_fit = True
-        except OSError as error:
-            if error.errno not in translator.OUT_OF_DESCRIPTORS:
-                return explained(error)
-        finally:
-            remove_files(probe, link)
-        return None
-
-
-def explained(error: OSError) -> str:
-    if error.errno in UNSUPPORTED:
-        return f"{error.strerror}: the volume must support flock and hard links"
-    return str(error.strerror)
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()
-
-
-def stop_marker(record_folder: Path, head: Head) -> Path:
-    return record_folder / "running" / f"{head.id}.stop"
-
-
-def turn_numbers(conversation: Path) -> list[int]:
-    with translator.unless_unreadable():
-        return sorted(int(name) for name in os.listdir(conversation) if name.isdecimal())
-    return []
-
-
-def files_in(folder: Path) -> list[Path]:
-    with translator.unless_unreadable():
-        return list(folder.iterdir())
-    return []
-
-
-def create_file(path: Path) -> int:
-    """A descriptor to write to it. Only the server's user may read it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-
-
-def remove_files(*paths: Path) -> None:
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()
-
-
-# --- A turn's file ---
-# One JSON object a line: its head, a mark once it has a slot, and then its events.
-
-RECORD_FORMAT = 3
-ADMITTED = {"type": "admitted"}
-LISTEN_SECONDS = 0.1  # between looks for a stop from another replica
-FOLLOW_SECONDS = 0.03  # between looks at another replica's turn
-FOLLOW_BYTES = 1 << 16  # read at once, so that a long turn holds up no other
-BLOCK_BYTES = 4096  # a file takes this much of the disk however short it is
-# The mode of a file whose ending did not fit on the disk. Changing a mode needs no room.
-ENDING_LOST = 0o400
-NEEDS_NEW_KEY = "This ending is kept for its Idempotency-Key, so another try needs a new key."
-
-
-@dataclass(frozen=True)
-class Head:
-    """What was asked."""
-
-    id: str
-    session_id: str | None  # None in a new conversation, whose id is in its session_start
-    message: str | None
-    mode: translator.Mode
-    began: float  # when it joined the queue
-    transcript_size: int  # before the turn, which places it in the conversation's history
-    key: str | None  # a digest
-    fingerprint: str | None
-
-    @classmethod
-    def of(cls, question: Question, mode: translator.Mode, transcript_size: int) -> Head:
-        return cls(
-            id=new_turn_id(),
-            session_id=question.session_id,
-            message=question.message,
-            mode=mode,
-            began=time.time(),
-            transcript_size=transcript_size,
-            key=digest(question.key) if question.key else None,
-            fingerprint=question.fingerprint() if question.key else None,
-        )
-
-    @classmethod
-    def parse(cls, line: bytes) -> Head | None:
-        match parsed(line):
-            case {
-                "id": str(turn_id),
-                "session_id": str() | None,
-                "message": str() | None,
-                "mode": "auto" | "approve" | "plan",
-                "began": float(),
-                "transcript_size": int(),
-                "key": str() | None as key,
-                "fingerprint": str() | None,
-            } as values if f"{turn_id}{key or ''}".isalnum():  # both become names of files
-                return cls(**{each.name: values[each.name] for each in fields(cls)})
-        return None
-
-    def line(self) -> bytes:
-        return line_of({"type": "head", "format": RECORD_FORMAT, **vars(self)})
-
-    def with_advice(self, ending: Ending, *, began: bool) -> Ending:
-        if ending["type"] == "error" and began and self.key:
-            return {**ending, "message": f"{ending['message']} {NEEDS_NEW_KEY}"}
-        return ending
-
-
-class TurnWriter:
-    """Puts a turn's events in its file, and in memory for this server's readers."""
-
-    def __init__(self, record_folder: Path, head: Head) -> None:
-        self.head = head
-        self.events = TurnEvents(head.id)
-        self._record_folder = record_folder
-        self._path = record_folder / "running" / head.id
-        self._stop_marker = stop_marker(record_folder, head)
-        self._place: Path | None = None  # its name in its conversation
-        self._unwritten = bytearray(head.line())  # empty unless the disk is full
-        self._descriptor = create_file(self._path)
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-            self._flush()
-            if head.key:
-                self._take_key(head.key)
-            if head.session_id:
-                self._take_place(head.session_id)
-        except OSError:
-            self.close()
-            raise
-
-    def _take_key(self, key: str) -> None:
-        name = self._record_folder / "keys" / key
-        name.parent.mkdir(exist_ok=True)
-        name.unlink(missing_ok=True)  # a turn's that no longer holds it
-        os.link(self._path, name)
-
-    def _take_place(self, session_id: str) -> None:
-        conversation = self._record_folder / session_id
-        conversation.mkdir(exist_ok=True)
-        place = conversation / str(max(turn_numbers(conversation), default=0) + 1)
-        os.link(self._path, place)
-        self._place = place
-
-    def join(self, session_id: str) -> bool:
-        """Take its place in a new conversation. Nothing awaits between session_start and this."""
-        if self._place is None:
-            with suppress(OSError):
-                self._take_place(session_id)
-        return self._place is not None
-
-    def admit(self) -> None:
-        self._write(line_of(ADMITTED))
-        self.events.admit()
-
-    def append(self, event: Progress) -> None:
-        self._write(line_of(event))
-        self.events.append(event)
-
-    def end(self, last_event: Progress | None, ending: Ending, if_not_stored: Ending) -> Ending:
-        """Gives the ending that the readers get, which is the one that the record will give."""
-        began = self.events.start is not None
-        ending = self.head.with_advice(ending, began=began)
-        last_lines = (line_of(last_event) if last_event else b"") + line_of(ending)
-        if self._write_all_or_none(last_lines):
-            if last_event:
-                self.events.append(last_event)
-        else:
-            with suppress(OSError):
-                os.fchmod(self._descriptor, ENDING_LOST)
-            if ending.get("code") != "disk_full":
-                ending = self.head.with_advice(if_not_stored, began=began)
-        self.events.append(ending)
-        return ending
-
-    def _write(self, lines: bytes) -> None:
-        """What does not fit is kept for the next write, so the file never has a gap."""
-        self._unwritten += lines
-        with suppress(OSError):
-            self._flush()
-
-    def _write_all_or_none(self, lines: bytes) -> bool:
-        size = os.lseek(self._descriptor, 0, os.SEEK_CUR)
-        self._write(lines)
-        if self._unwritten:
-            with suppress(OSError):
-                os.ftruncate(self._descriptor, size)
-        return not self._unwritten
-
-    def _flush(self) -> None:
-        while self._unwritten:
-            written = os.write(self._descriptor, self._unwritten)
-            del self._unwritten[:written]
-
-    def stop_is_requested(self) -> bool:
-        """By any replica."""
-        return os.path.exists(self._stop_marker)
-
-    def renew_key(self) -> None:
-        """A key lasts from its file's time, which must be recent if this server is killed."""
-        if self.head.key:
-            with suppress(OSError):
-                os.utime(self._descriptor)
-
-    def mark_as_stopping(self) -> None:
-        with suppress(OSError):
-            self._stop_marker.touch()
-
-    async def trim_previous_turn(self) -> None:
-        """Only the latest turn can be read again, so the one before needs only its ending."""
-        if self._place and self._place.name != "1":
-            previous = self._place.with_name(str(int(self._place.name) - 1))
-            with suppress(OSError):
-                if previous.stat().st_size > BLOCK_BYTES:
-                    await asyncio.to_thread(trim, previous, self._path.with_suffix(".trimmed"))
-
-    def close(self) -> None:
-        with suppress(OSError):  # a network share can report a lost write only now
-            os.close(self._descriptor)
-        remove_files(self._path, self._stop_marker)
-
-
-def trim(path: Path, draft: Path) -> None:
-    """It is replaced and not cut, so that its key and its readers keep the whole file."""
-    turn = RecordedTurn.read(path)
-    if turn and turn.head and turn.ending:
-        kept = filter(None, (turn.start, turn.ending))
-        with open(create_file(draft), "wb") as file:
-            file.write(turn.head.line() + b"".join(map(line_of, kept)))
-        os.replace(draft, path)
-
-
-@dataclass(frozen=True)
-class RecordedTurn:
-    """A turn's file at one moment, less the events in its middle."""
-
-    path: Path
-    running: bool
-    modified: float
-    head: Head | None  # None if the file is damaged
-    start: translator.SessionStart | None
-    ending: Ending | None  # None while it runs
-
-    @classmethod
-    def read(cls, path: Path) -> RecordedTurn | None:
-        with translator.unless_unreadable(), path.open("rb") as file:
-            running = is_being_written(file.fileno())  # first: once it is not, the file is whole
-            status = os.fstat(file.fileno())
-            head = Head.parse(file.readline())
-            first_events = (parsed(file.readline()), parsed(file.readline()))
-            start = next((each for each in first_events if is_start(each)), None)
-            ending = None
-            if head and not running:
-                ending = parsed(last_line(file))
-                if not is_ending(ending):
-                    ending = missing_ending(head, start, status)
-            return cls(path, running, status.st_mtime, head, start, ending)
-        return None
-
-    @property
-    def session_id(self) -> str | None:
-        if self.start:
-            return self.start["session_id"]
-        return self.head.session_id if self.head else None
-
-
-class FollowedEvents(TurnEvents):
-    """The events of a finished turn or another replica's, read from its file as readers ask."""
-
-    def __init__(self, head: Head, descriptor: int, position: int) -> None:
-        super().__init__(head.id)
-        self._head = head
-        self._descriptor = descriptor
-        self._close = weakref.finalize(self, os.close, descriptor)  # if every reader leaves early
-        self._position = position
-        self._partial_line = bytearray()
-        self._caught_up = False
-        self._one_reader_looks = asyncio.Lock()
-
-    @classmethod
-    def open(cls, path: Path, head: Head) -> FollowedEvents | None:
-        with translator.unless_unreadable(), path.open("rb") as file:
-            if Head.parse(file.readline()) == head:
-                return cls(head, os.dup(file.fileno()), file.tell())
-        return None
-
-    async def _wait_for_more(self) -> None:
-        position = self._position
-        async with self._one_reader_looks:
-            if self.ending or self._position != position:
-                return  # another reader has looked meanwhile
-            await asyncio.sleep(FOLLOW_SECONDS if self._caught_up else 0)
-            try:
-                self._look()
-            except OSError as error:
-                self._give_up(error)
-            if self.ending:
-                self._close()
-
-    def _look(self) -> None:
-        running = is_being_written(self._descriptor)  # first: once it is not, the file is whole
-        chunk = os.pread(self._descriptor, FOLLOW_BYTES, self._position)
-        self._position += len(chunk)
-        self._caught_up = running and len(chunk) < FOLLOW_BYTES
-        self._partial_line += chunk
-        if b"\n" in chunk:
-            *lines, self._partial_line = self._partial_line.split(b"\n")
-            for line in lines:
-                self._take(parsed(line))
-        if not (chunk or running or self.ending):
-            self.append(missing_ending(self._head, self.start, os.fstat(self._descriptor)))
-
-    def _take(self, event: Any) -> None:
-        if event == ADMITTED:
-            self.admit()
-        elif is_start(event) or is_ending(event) or is_in_the_middle(event):
-            self.append(event)
-
-    def _give_up(self, error: OSError) -> None:
-        message = f"The turn's record cannot be read ({error.strerror}). Rejoin it later."
-        self.append(error_event(Failure("disk_full", message), self._head, self.start))
-
-
-def is_being_written(descriptor: int) -> bool:
-    try:
-        # A shared lock, or two who asked at once would take each other for the writer.
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
-    return False
-
-
-def missing_ending(
-    head: Head, start: translator.SessionStart | None, status: os.stat_result
-) -> Ending:
-    """Every reader works out the same one, so nobody has to write it."""
-    if stat.S_IMODE(status.st_mode) == ENDING_LOST:
-        failure = Failure("disk_full", translator.NOT_STORED)
-    else:
-        failure = Failure("interrupted")
-    return head.with_advice(error_event(failure, head, start), began=start is not None)
-
-
-def error_event(
-    failure: Failure, head: Head, start: translator.SessionStart | None
-) -> translator.Error:
-    error = translator.Error(type="error", code=failure.code, message=failure.message)
-    if session_id := start["session_id"] if start else head.session_id:
-        error["session_id"] = session_id
-    return error
-
-
-def is_start(event: object) -> bool:
-    match event:
-        case {"type": "session_start", "session_id": str()}:
-            return True
-    return False
-
-
-def is_ending(event: object) -> bool:
-    match event:
-        case {"type": "complete", "reply": str()} | {"type": "error", "code": str()}:
-            return True
-    return False
-
-
-def is_in_the_middle(event: object) -> bool:
-    """Of any type, since a later release may have written it."""
-    match event:
-        case {"type": str(kind)}:
-            return kind not in ("session_start", "complete", "error")
-    return False
-
-
-def line_of(value: Mapping[str, object]) -> bytes:
-    return json.dumps(value).encode() + b"\n"
-
-
-def parsed(line: bytes | bytearray) -> Any:
-    """None for a damaged line."""
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-
-
-def last_line(file: BinaryIO) -> bytes:
-    """Empty if it was cut short."""
-    size = file.seek(0, os.SEEK_END)
-    reach = BLOCK_BYTES
-    while True:
-        start = file.seek(max(0, size - reach))
-        lines = file.readlines()
-        if len(lines) > 1 or start == 0:
-            return lines[-1] if lines and lines[-1].endswith(b"\n") else b""
-        reach *= 8
-
-
-# --- Refusals ---
-# Raise a `Refusal` for a request that is no turn: its code has a status here, and it is not logged.
-# A turn that cannot run has a `Failure`, which becomes an `error` event and a line in the log;
-# `response_for` gives that a status if there is no stream.
-
-STATUSES = {
-    "bad_json": 400,
-    "unauthorized": 401,
-    "forbidden": 403,
-    "not_found": 404,
-    "bad_method": 405,
-    "timeout": 408,
-    "session_busy": 409,
-    "not_running": 409,
-    "stale_approval": 409,
-    "changed": 412,
-    "too_large": 413,
-    "bad_upload": 415,
-    "invalid": 422,
-    "internal_error": 500,
-    "busy": 503,
-    "workspace_missing": 503,
-    "disk_full": 507,
-}
-STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
-TO_UPLOAD = "To upload: curl -T FILE SERVER/files/, with the last slash or a file name after it."
-TOO_MANY_OPEN = "The server has too many open connections or files. Try again shortly."
-
-
-class Refusal(Exception):
-    """A request that is turned away with an HTTP status, before any turn or stream."""
-
-    def __init__(self, code: str, message: str, status: int | None = None) -> None:
-        self.code = code
-        self.message = message
-        self.status = status or STATUSES[code]
-
-    def response(self) -> Response:
-        body = {"type": "error", "code": self.code, "message": self.message}
-        return json_response(body, self.status)
-
-
-async def refuse(request: Request, error: Exception) -> Response:
-    """The answer to whatever a route raises."""
-    match error:
-        case Refusal():
-            return error.response()
-        case ClientDisconnect():
-            return Refusal("invalid", "The body was cut short.").response()
-        case HTTPException(status_code=405, headers={"Allow": allowed}):
-            about_files = route_path(request.scope).startswith("/files")
-            cure = TO_UPLOAD if about_files else "GET / shows how to use it."
-            response = Refusal("bad_method", f"This route takes {allowed}. {cure}").response()
-            response.headers["Allow"] = allowed
-            return response
-        case OSError() if error.errno in translator.OUT_OF_DESCRIPTORS:
-            return Refusal("busy", TOO_MANY_OPEN).response()
-        case HTTPException():
-            return Refusal("not_found", "No such route. GET / lists them.").response()
-    log_bug(error)
-    return Refusal("internal_error", "The server failed. Its log has the cause.").response()
-
-
-def json_response(body: Mapping[str, object], status: int = 200) -> Response:
-    # Starlette's JSONResponse raises on a lone surrogate, which a request or a file name can hold.
-    return Response(json.dumps(body) + "\n", status, STATUS_HEADERS.get(status), "application/json")
 
 
 # --- Reading a request ---
@@ -1784,6 +963,1147 @@ def refusing(code: str, message: str) -> Iterator[None]:
         raise
 
 
+# --- GET / and /healthz ---
+
+USAGE = """\
+analyst-stream {version}: a data analyst that streams its work as server-sent events.
+
+  curl -N {url}chat{auth} -d '{example}'
+  curl -T data.csv {url}files/{auth}
+
+POST /chat                      message or approve; session_id, stream, detach, mode, \
+output_schema, max_budget_usd
+GET /sessions                   list the conversations
+GET, DELETE /sessions/ID        read one back, remove it
+GET /sessions/ID/events         rejoin its latest turn
+POST /sessions/ID/stop          stop that turn
+GET /files                      list the workspace, or with ?prefix= a part of it
+GET, PUT, DELETE /files/PATH    download (curl -O), upload (curl -T), remove
+GET /healthz                    state of the server
+"""
+
+
+async def usage(request: Request) -> Response:
+    auth = ' -H "Authorization: Bearer $ANALYST_TOKEN"' if turns_of(request).settings.token else ""
+    text = USAGE.format(version=__version__, url=request.base_url, auth=auth, example=EXAMPLE)
+    return PlainTextResponse(text)
+
+
+async def health(request: Request) -> Response:
+    turns = turns_of(request)
+    trouble = await turns.trouble()
+    wall = turns.pool.config.wall
+    state = {
+        "version": __version__,
+        "problem": trouble.message if trouble else turns.pool.problem,
+        "running": sum(turn.events.admitted for turn in turns.running),
+        "waiting": sum(not turn.events.admitted for turn in turns.running),
+        "idle": len(turns.pool.idle),
+        "sandbox": wall is not None,
+        "confinement": wall.name if wall else None,
+    }
+    return json_response(state, 503 if state["problem"] else 200)
+
+
+# --- Turns ---
+
+QUEUE_PER_SLOT = 4  # requests that may wait, for each turn that may run
+MAX_TURN_BYTES = 64_000_000  # no slow reader holds an engine back, so its events need a limit
+
+
+class LookUp(NamedTuple):
+    """What a follow-up found of its conversation, before it asked for the record's lock."""
+
+    session_id: str
+    latest: RecordedTurn | None
+    stored: translator.Stored | None
+    trouble: Failure | None  # which may be why nothing is stored
+
+
+class Turns:
+    """This server's turns in progress, and what they share."""
+
+    def __init__(self, settings: Settings, pool: translator.Pool) -> None:
+        self.settings = settings
+        self.pool = pool
+        self.approvals = translator.Approvals(pool.store)
+        self.record = Record(settings.workspace, settings.key_seconds)
+        self.workspace = Workspace(settings.workspace)
+        self.slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
+        self.running: dict[Turn, asyncio.Task[None]] = {}  # the queued ones too
+        self._closing = False
+
+    async def begin(self, question: Question) -> TurnEvents:
+        """The events of a new turn or, for a retry, of the one that its key began."""
+        self._check_budget(question)
+        if earlier := self._earlier_try(question):
+            return earlier
+        found = await self._look_up(question.session_id) if question.session_id else None
+        can_clash = question.session_id or question.key
+        try:
+            # Nothing waits inside this block, and no other request is in it, on any replica.
+            async with self.record.locked() if can_clash else nullcontext():
+                return self._earlier_try(question) or self._enqueue(question, found)
+        except OSError as error:
+            if error.errno in translator.OUT_OF_DESCRIPTORS:
+                raise
+            return turned_away(question, cannot_store(explained(error)))
+
+    def _earlier_try(self, question: Question) -> TurnEvents | None:
+        earlier = self.record.holder_of(question.key) if question.key else None
+        if earlier is None or earlier.head is None:
+            return None
+        if earlier.head.fingerprint != question.fingerprint():
+            raise Refusal("invalid", KEY_REUSED)
+        return self.record.events_of(earlier)
+
+    async def _look_up(self, session_id: str) -> LookUp:
+        latest = await self.record.latest_once_settled(session_id)
+        stored = await self.pool.look_up(session_id)
+        trouble = None if stored else await self.trouble()
+        return LookUp(session_id, latest, stored, trouble)
+
+    def _enqueue(self, question: Question, found: LookUp | None) -> TurnEvents:
+        answer = None
+        transcript_size = 0
+        if found:
+            self._check_idle(found)
+            if found.trouble:
+                return turned_away(question, found.trouble)
+            transcript_size = self.pool.store.size(found.session_id) or 0
+            if not (found.stored and transcript_size):
+                raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
+            answer = self._answer_in(question, found.session_id, found.stored)
+        if self._closing:
+            return turned_away(question, Failure("shutting_down"))
+        if len(self.running) >= self.settings.max_concurrency * (1 + QUEUE_PER_SLOT):
+            return turned_away(question, Failure("busy"))
+        mode = question.mode or ("approve" if answer else "auto")
+        writer = self.record.add(Head.of(question, mode, transcript_size))
+        turn = Turn(self, question, answer, writer)
+        self.running[turn] = asyncio.create_task(self._run(turn))
+        return turn.events
+
+    def _check_idle(self, found: LookUp) -> None:
+        """If any turn has run since the look-up, what that found is out of date."""
+        was_running = found.latest is not None and found.latest.running
+        latest_then = found.latest.path if found.latest else None
+        latest_now = self.record.latest_path(found.session_id)
+        if was_running or latest_now not in (latest_then, None):
+            raise Refusal("session_busy", SESSION_BUSY)
+
+    async def delete(self, session_id: str) -> None:
+        found = await self._look_up(session_id)
+        if not (found.stored or found.latest):
+            raise Refusal("not_found", NO_SUCH_SESSION)
+        async with self.record.locked():
+            self._check_idle(found)
+            if found.stored:  # otherwise a transcript of that name is another workspace's
+                self.pool.store.delete(session_id)
+            await run_in_threadpool(self.record.delete, session_id)
+        await self.pool.release(session_id)
+
+    def _check_budget(self, question: Question) -> None:
+        most = self.settings.max_budget_usd
+        if question.max_budget_usd and question.max_budget_usd > most:
+            rule = f"max_budget_usd may be at most the server's ANALYST_MAX_BUDGET_USD, {most:g}."
+            raise Refusal("invalid", rule)
+
+    def _answer_in(
+        self, question: Question, session_id: str, stored: translator.Stored
+    ) -> translator.YesOrNo | None:
+        try:
+            return self.approvals.answer(session_id, stored, question.approve)
+        except Failure as stale:
+            raise Refusal(stale.code, stale.message) from None
+
+    async def _run(self, turn: Turn) -> None:
+        try:
+            await turn.run()
+        finally:
+            del self.running[turn]
+
+    def stop(self, events: TurnEvents, code: Code) -> None:
+        for turn in self.running:
+            if turn.events is events:
+                turn.stop(code)
+
+    def runs(self, events: TurnEvents) -> bool:
+        return any(turn.events is events for turn in self.running)
+
+    async def trouble(self) -> Failure | None:
+        """What would make any turn fail just now."""
+        if missing := self.workspace.problem():
+            return Failure("workspace_missing", missing)
+        cause = await asyncio.to_thread(lambda: self.pool.store.problem() or self.record.problem())
+        return cannot_store(cause) if cause else None
+
+    async def explain(self, failure: Failure) -> Failure:
+        """An engine also fails when its folder goes, or a signal reaches our process group."""
+        cause = Failure("shutting_down") if self._closing else await self.trouble()
+        return Failure(cause.code, cause.message, failure.detail) if cause else failure
+
+    async def shut_down(self, grace: float) -> None:
+        """Refuse the queue, and give running turns `grace` seconds."""
+        self._closing = True
+        for turn in self.running:
+            if not turn.events.admitted:
+                turn.stop("shutting_down")
+        if self.running and grace:
+            await asyncio.wait(self.running.values(), timeout=grace)
+        for turn in self.running:
+            turn.stop("shutting_down")
+        if self.running:
+            await asyncio.wait(self.running.values())
+
+
+class Turn:
+    """One question, from the queue to its ending, which only `run` writes."""
+
+    def __init__(
+        self,
+        turns: Turns,
+        question: Question,
+        answer: translator.YesOrNo | None,
+        writer: TurnWriter,
+    ) -> None:
+        self.events = writer.events
+        self._turns = turns
+        self._writer = writer
+        self._translation = translator.Translation()
+        self._artifacts = Artifacts(turns.workspace, self._publish)
+        self._meter = Meter()
+        self._job = translator.Job(
+            prompt=question.message,
+            session_id=question.session_id,
+            answer=answer,
+            mode=writer.head.mode,
+            start_options=question.start_options(turns.settings),
+            emit=self._publish,
+            before_change=self._artifacts.begin,
+        )
+        self._stop_reason: Failure | None = None
+        self._working: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        minding = asyncio.create_task(self._mind_the_record())
+        try:
+            failure = await self._outcome()
+            await self._writer.trim_previous_turn()
+            self._end(failure)
+        finally:
+            minding.cancel()
+            self._writer.close()
+
+    async def _outcome(self) -> Failure | None:
+        """Of several failures the first stands: a stop, the engine's, the work's, the scan's."""
+        self._working = asyncio.create_task(self._work())
+        if self._stop_reason:
+            self._working.cancel()
+        raised = await failure_of(self._working)
+        failure = self._stop_reason or self._translation.failure or raised
+        last_scan = asyncio.create_task(self._artifacts.finish(cut_short=failure is not None))
+        scan_failure = await failure_of(last_scan)
+        failure = failure or scan_failure
+        if failure and failure.code == "engine_failed":
+            return await self._turns.explain(failure)
+        return failure
+
+    async def _work(self) -> None:
+        """The part that `stop` cancels."""
+        turns = self._turns
+        with deadline(turns.settings.queue_seconds, lambda: self.stop("busy")):
+            await turns.slots.acquire()
+        try:
+            self._meter.left_queue()
+            trouble = await turns.trouble()
+            if self._job.answer and not trouble:
+                turns.approvals.spend(self._job.answer)
+            self._writer.admit()  # even in trouble, which a stream is told of as an event
+            if trouble:
+                raise trouble
+            with deadline(turns.settings.timeout_seconds, lambda: self.stop("timeout")):
+                await turns.pool.run(self._job, self._translation)
+        finally:
+            turns.slots.release()
+
+    async def _mind_the_record(self) -> None:
+        while not self._writer.stop_is_requested():
+            await asyncio.sleep(LISTEN_SECONDS)
+            self._writer.renew_key()
+        self.stop("stopped")
+
+    def _publish(self, event: Progress) -> None:
+        self._writer.append(event)
+        self._meter.count(event)
+        if event["type"] == "session_start" and not self._writer.join(event["session_id"]):
+            self.stop("disk_full")  # no replica could find it, nor know its conversation is busy
+        elif event["type"] == "tool_result":
+            self._artifacts.look()
+        if self.events.size > MAX_TURN_BYTES:
+            self.stop("too_large")
+
+    def _end(self, failure: Failure | None) -> None:
+        files = list(self._artifacts.announced)
+        if failure:
+            ending: Ending = self._translation.error(failure, files)
+        else:
+            ending = self._translation.ending(files, self._meter.worked_ms())
+        if_not_stored = self._translation.error(Failure("disk_full", translator.NOT_STORED), files)
+        ending = self._writer.end(self._decision_wanted(ending), ending, if_not_stored)
+        session_id = self._translation.session_id or self._job.session_id
+        self._meter.log_turn(session_id, ending, self._translation, failure)
+
+    def _decision_wanted(self, ending: Ending) -> Progress | None:
+        """The event that comes just before the ending, if a person is to decide something."""
+        if ending["type"] != "complete":
+            return None
+        if "approval" in ending:
+            return {"type": "approval_request", **ending["approval"]}
+        if self._job.mode == "plan":
+            plan_id = str(uuid.uuid4())
+            return {"type": "plan_proposed", "plan_id": plan_id, "markdown": ending["reply"]}
+        return None
+
+    def stop(self, code: Code) -> None:
+        """The first reason stands, and a turn whose engine has finished cannot be stopped."""
+        self._writer.mark_as_stopping()
+        if not self.finishing:
+            self._stop_reason = Failure(code)
+            if self._working:
+                self._working.cancel()
+
+    @property
+    def finishing(self) -> bool:
+        work_is_over = self._working is not None and self._working.done()
+        return self._stop_reason is not None or self._translation.decided or work_is_over
+
+
+def turned_away(question: Question, failure: Failure) -> TurnEvents:
+    """The events of a turn that cannot join the queue. It is logged, but not put on record."""
+    events = TurnEvents(new_turn_id())
+    if failure.code not in ("busy", "shutting_down"):  # those two are a status, even for a stream
+        events.admit()
+    nothing_said = translator.Translation()
+    ending = nothing_said.error(failure, [])
+    events.append(ending)
+    Meter().log_turn(question.session_id, ending, nothing_said, failure)
+    return events
+
+
+def cannot_store(cause: str) -> Failure:
+    return Failure("disk_full", f"{translator.ADVICE['disk_full']} ({cause})")
+
+
+class Meter:
+    """A turn's times and counts, for its line in the log."""
+
+    def __init__(self) -> None:
+        self._arrived = time.monotonic()
+        self._queue_ms: int | None = None
+        self._first_text_ms: int | None = None
+        self._tool_calls = 0
+
+    def left_queue(self) -> None:
+        self._queue_ms = self._elapsed_ms()
+
+    def count(self, event: Progress) -> None:
+        if event["type"] == "text_delta" and self._first_text_ms is None:
+            self._first_text_ms = self._elapsed_ms()
+        elif event["type"] == "tool_use_start":
+            self._tool_calls += 1
+
+    def worked_ms(self) -> int:
+        return max(1, self._elapsed_ms() - (self._queue_ms or 0))
+
+    def log_turn(
+        self,
+        session_id: str | None,
+        ending: Ending,
+        translation: translator.Translation,
+        failure: Failure | None,
+    ) -> None:
+        elapsed_ms = self._elapsed_ms()
+        line = {
+            "session_id": session_id,
+            "outcome": ending.get("code", "complete"),
+            "queue_ms": elapsed_ms if self._queue_ms is None else self._queue_ms,
+            "first_text_ms": self._first_text_ms,
+            "duration_ms": elapsed_ms,
+            "tool_calls": self._tool_calls,
+            **translation.usage,
+            "cost_usd": translation.cost,
+            "detail": failure.detail if failure else None,
+        }
+        log.info("turn", extra={"fields": line})
+
+    def _elapsed_ms(self) -> int:
+        return round((time.monotonic() - self._arrived) * 1000)
+
+
+async def failure_of(task: asyncio.Task[None]) -> Failure | None:
+    """Wait for the task. Whatever it raised becomes a `Failure`, and a cancellation nothing."""
+    await asyncio.wait([task])
+    error = None if task.cancelled() else task.exception()
+    if error is None or isinstance(error, Failure):
+        return error
+    log_bug(error)
+    return Failure("engine_failed", detail=repr(error))
+
+
+@contextmanager
+def deadline(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    """Act if the block is still running after that long."""
+    timer = asyncio.get_running_loop().call_later(seconds, action)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+# --- A turn's events ---
+
+BATCH_FRAMES = 256
+
+
+class TurnEvents:
+    """A turn's events. Each reader keeps its own place, so none can affect the turn or another."""
+
+    def __init__(self, turn_id: str) -> None:
+        self.admitted = False  # the turn left the queue with a slot
+        self.start: translator.SessionStart | None = None
+        self.ending: Ending | None = None
+        # Not numbered, since a killed server's client may have had more events than the disk has.
+        self.ending_id = f"{turn_id}-end"
+        self._turn_id = turn_id
+        # The frames before the ending, and where each ends. A list would take twice the memory.
+        self._frames = bytearray()
+        self._ends = array("Q", [0])
+        self._changed = asyncio.Event()
+
+    def admit(self) -> None:
+        self.admitted = True
+        self._changed.set()
+
+    def append(self, event: Progress | Ending) -> None:
+        if event["type"] == "complete" or event["type"] == "error":
+            self.ending = event
+        else:
+            self._frames += frame(event)
+            self._ends.append(len(self._frames))
+        if event["type"] == "session_start":
+            self.start = event
+        self._changed.set()
+
+    async def read(self, place: int = 0, *, ids: bool = False) -> AsyncIterator[bytes]:
+        """The frames after the first `place`, in batches, to the ending."""
+
+        def has_unread() -> bool:
+            return self.count > place
+
+        def with_id(event_id: str, data: bytes | bytearray) -> bytes:
+            return (f"id: {event_id}\n".encode() if ids else b"") + data
+
+        while True:
+            await self.until(has_unread)
+            numbers = range(place + 1, min(self.count, place + BATCH_FRAMES) + 1)
+            place += len(numbers)
+            batch = b"".join(with_id(f"{self._turn_id}-{n}", self._frame(n)) for n in numbers)
+            if self.ending and not has_unread():
+                yield batch + with_id(self.ending_id, frame(self.ending))
+                return
+            yield batch
+            await asyncio.sleep(0 if has_unread() or self.ending else COALESCE_SECONDS)
+
+    def _frame(self, number: int) -> bytearray:
+        return self._frames[self._ends[number - 1] : self._ends[number]]
+
+    def place_of(self, event_id: str) -> int:
+        """How many frames a reader has had. An id of another turn says nothing of this one."""
+        found = re.fullmatch(self._turn_id + "-([0-9]{1,12})", event_id)
+        return int(found[1]) if found else 0
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for that, or for the ending."""
+        while not (condition() or self.ending):
+            await self._wait_for_more()
+
+    async def _wait_for_more(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def ended(self) -> Ending:
+        while self.ending is None:
+            await self._wait_for_more()
+        return self.ending
+
+    @property
+    def count(self) -> int:
+        return len(self._ends) - 1
+
+    @property
+    def size(self) -> int:
+        return len(self._frames)
+
+
+def new_turn_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def frame(event: Progress | Ending) -> bytes:
+    # ASCII, because some clients split lines at U+2028 and a lone surrogate has no UTF-8.
+    return b"data: %s\n\n" % json.dumps(event).encode()
+
+
+# --- Artifacts ---
+
+CONVERSATION_FOLDER = re.compile(f"out/({UUID})/")
+KINDS: dict[str, Literal["image", "markdown", "file"]] = {
+    **dict.fromkeys((".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg"), "image"),
+    **dict.fromkeys((".md", ".markdown"), "markdown"),
+}
+
+
+class Artifacts:
+    """Announces the files that one turn changes, by comparing scans of the workspace.
+
+    The first scan is made before the first call that could change a file. The others follow each
+    tool result, while the turn goes on.
+    """
+
+    def __init__(self, workspace: Workspace, emit: translator.Emit) -> None:
+        self.announced: dict[str, None] = {}  # an ordered set
+        self._workspace = workspace
+        self._emit = emit
+        self._session_id = ""
+        self._known: dict[str, Version] = {}  # as of the last scan
+        self._client_uploads: set[tuple[str, object]] = set()  # each path with its new content
+        self._client_deletions: set[str] = set()
+        self._first_scan_lock = asyncio.Lock()
+        self._has_scanned = False
+        self._scanning: asyncio.Task[None] | None = None
+        self._scan_due = False
+        workspace.watch(self)
+
+    async def begin(self, session_id: str) -> None:
+        """A call waits for this, so that what it changes is seen as a change."""
+        self._session_id = session_id
+        async with self._first_scan_lock:
+            if not self._has_scanned:
+                await self._scan()
+                self._has_scanned = True
+
+    def expect(self, path: str, version: Version | None) -> None:
+        """A client is making this change, so it is not the turn's to announce."""
+        if version:
+            self._client_uploads.add((path, version.content))
+        else:
+            self._client_deletions.add(path)
+
+    def look(self) -> None:
+        self._scan_due = True
+        if self._has_scanned and (self._scanning is None or self._scanning.done()):
+            self._scanning = asyncio.create_task(self._catch_up())
+
+    async def finish(self, *, cut_short: bool) -> None:
+        try:
+            # In any other case, the scan that followed the last result has seen everything.
+            if cut_short or self._client_uploads or self._client_deletions:
+                self.look()
+            if self._scanning:
+                await self._scanning
+        finally:
+            self._workspace.unwatch(self)
+            self._known = {}
+
+    async def _scan(self) -> None:
+        def not_anothers(path: str) -> bool:
+            folder = CONVERSATION_FOLDER.match(path)
+            return not folder or folder[1] == self._session_id
+
+        self._known = await self._workspace.scan(not_anothers)
+
+    async def _catch_up(self) -> None:
+        while self._scan_due:
+            self._scan_due = False
+            before = self._known
+            deleted_before_scan = self._client_deletions.copy()
+            await self._scan()
+            for path in await asyncio.to_thread(differences, before, self._known):
+                if path in self._known:
+                    self._tell_of_update(path, self._known[path])
+                else:
+                    self._tell_of_removal(path)
+                if path in deleted_before_scan:  # if it goes again, that is the agent's doing
+                    self._client_deletions.discard(path)
+
+    def _tell_of_update(self, path: str, version: Version) -> None:
+        if (path, version.content) not in self._client_uploads:
+            self.announced[path] = None
+            kind = KINDS.get(os.path.splitext(path)[1].lower(), "file")
+            self._emit(
+                {"type": "artifact_update", "path": path, "kind": kind, "size": version.size}
+            )
+
+    def _tell_of_removal(self, path: str) -> None:
+        self.announced.pop(path, None)
+        if path not in self._client_deletions:
+            self._emit({"type": "artifact_removed", "path": path})
+
+
+def differences(before: Mapping[str, Version], now: Mapping[str, Version]) -> list[str]:
+    gone = [path for path in before if path not in now]
+    changed = [path for path, version in now.items() if version != before.get(path)]
+    return sorted(gone) + sorted(changed)
+
+
+# --- The record ---
+# Every turn is a file, which all replicas can read. It has up to three names, which are hard links:
+#
+#   running/<turn id>      while it runs; beside it, <turn id>.stop asks for it to be stopped
+#   <session id>/<number>  its place in its conversation, from 1
+#   keys/<digest of key>   for retries
+#
+# Its writer holds a lock on it, and the kernel frees that if the writer dies. So a locked file is a
+# running turn, and a free one with no ending was interrupted. Whoever gives a turn a key or a place
+# in an existing conversation, or takes one away, holds the lock on the file named `lock`.
+
+HANDOVER_SECONDS = 0.25  # a follow-up can arrive before we notice that its sender hung up
+STOPPING_SECONDS = 10  # far longer than a stopped turn takes to put its engine away
+ORPHAN_SECONDS = 1.5  # a killed server's engine goes on writing for about 0.6 s
+SWEEP_SECONDS = 60
+KEY_REUSED = "That Idempotency-Key was sent with other fields. Use a new key."
+RECORD_BUSY = "Another replica is holding the record of turns. Try again shortly."
+# What a volume answers if it has no locks or no hard links.
+UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
+
+
+class Record:
+    """The turns of one workspace's conversations, on every replica."""
+
+    def __init__(self, workspace: Path, key_seconds: float) -> None:
+        self._workspace = workspace
+        self._key_seconds = key_seconds
+        self._volume_is_fit = False
+        # By turn id, while anybody writes or reads it, so that its readers share one copy.
+        self._in_memory: WeakValueDictionary[str, TurnEvents] = WeakValueDictionary()
+
+    def _folder(self) -> Path:
+        # Found afresh each time, because the workspace's path may be a link that is moved.
+        workspace = digest(os.path.realpath(self._workspace))[:16]
+        return translator.config_dir() / "analyst-stream" / workspace
+
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        with open(create_file(self._folder() / "lock"), "wb") as lock:
+            await take_lock(lock.fileno(), RECORD_BUSY)
+            yield
+
+    def add(self, head: Head) -> TurnWriter:
+        writer = TurnWriter(self._folder(), head)
+        self._in_memory[head.id] = writer.events
+        return writer
+
+    def latest_path(self, session_id: str) -> Path | None:
+        conversation = self._folder() / session_id
+        numbers = turn_numbers(conversation)
+        return conversation / str(numbers[-1]) if numbers else None
+
+    def latest(self, session_id: str) -> RecordedTurn | None:
+        path = self.latest_path(session_id)
+        return RecordedTurn.read(path) if path else None
+
+    async def latest_once_settled(self, session_id: str) -> RecordedTurn | None:
+        """A turn that is only putting its engine away does not make its conversation busy."""
+        began = time.monotonic()
+        latest = self.latest(session_id)
+        while latest and latest.running:
+            stopping = latest.head and stop_marker(self._folder(), latest.head).exists()
+            if time.monotonic() - began > (STOPPING_SECONDS if stopping else HANDOVER_SECONDS):
+                return latest
+            await asyncio.sleep(LOCK_POLL_SECONDS)
+            latest = self.latest(session_id)
+        if latest and latest.ending and latest.ending.get("code") == "interrupted":
+            await asyncio.sleep(ORPHAN_SECONDS)  # nothing says how long ago that was
+        return latest
+
+    def turns(self, session_id: str) -> list[RecordedTurn]:
+        conversation = self._folder() / session_id
+        paths = (conversation / str(number) for number in turn_numbers(conversation))
+        return list(filter(None, map(RecordedTurn.read, paths)))
+
+    def running(self) -> list[RecordedTurn]:
+        turns = map(RecordedTurn.read, files_in(self._folder() / "running"))
+        return [turn for turn in turns if turn and turn.running]
+
+    def holder_of(self, key: str) -> RecordedTurn | None:
+        turn = RecordedTurn.read(self._folder() / "keys" / digest(key))
+        return turn if turn and self._holds_its_key(turn) else None
+
+    def _holds_its_key(self, turn: RecordedTurn) -> bool:
+        is_recent = time.time() - turn.modified < self._key_seconds
+        return turn.running or (turn.start is not None and is_recent)
+
+    def events_of(self, turn: RecordedTurn) -> TurnEvents | None:
+        """None if its file is damaged, or has just gone."""
+        if turn.head is None:
+            return None
+        events = self._in_memory.get(turn.head.id) or FollowedEvents.open(turn.path, turn.head)
+        if events:
+            self._in_memory[turn.head.id] = events
+        return events
+
+    def request_stop(self, head: Head) -> None:
+        stop_marker(self._folder(), head).touch()
+
+    def delete(self, session_id: str) -> None:
+        """Under the lock."""
+        folder = self._folder()
+        for head in filter(None, (turn.head for turn in self.turns(session_id))):
+            (folder / "running" / head.id).unlink(missing_ok=True)
+            holder = RecordedTurn.read(folder / "keys" / head.key) if head.key else None
+            if holder and holder.head == head:  # a later turn may have the key by now
+                holder.path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder / session_id)
+
+    async def sweep(self) -> None:
+        """Remove the keys that have expired, and what killed servers left in running/."""
+        while True:
+            with suppress(OSError, Refusal):  # the next round tries again
+                for path in await run_in_threadpool(self._old_files):
+                    async with self.locked():
+                        self._remove_if_unused(path)
+                    await asyncio.sleep(0)
+            await asyncio.sleep(SWEEP_SECONDS)
+
+    def _old_files(self) -> list[Path]:
+        old = []
+        for name, seconds in (("keys", self._key_seconds), ("running", SWEEP_SECONDS)):
+            for path in files_in(self._folder() / name):
+                with suppress(FileNotFoundError):
+                    if time.time() - path.stat().st_mtime > seconds:
+                        old.append(path)
+        return old
+
+    def _remove_if_unused(self, path: Path) -> None:
+        turn = RecordedTurn.read(path)
+        if turn and not (self._holds_its_key(turn) if path.parent.name == "keys" else turn.running):
+            path.unlink(missing_ok=True)
+
+    def problem(self) -> str | None:
+        """Why the volume cannot hold a record. Once it has passed, it is not tried again."""
+        if self._volume_is_fit:
+            return None
+        probe = self._folder() / "running" / f"probe-{new_turn_id()}"
+        link = probe.with_suffix(".link")
+        try:
+            with open(create_file(probe), "wb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                os.link(probe, link)
+            self._volume_is_fit = True
+        except OSError as error:
+            if error.errno not in translator.OUT_OF_DESCRIPTORS:
+                return explained(error)
+        finally:
+            remove_files(probe, link)
+        return None
+
+
+def explained(error: OSError) -> str:
+    if error.errno in UNSUPPORTED:
+        return f"{error.strerror}: the volume must support flock and hard links"
+    return str(error.strerror)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
+def stop_marker(record_folder: Path, head: Head) -> Path:
+    return record_folder / "running" / f"{head.id}.stop"
+
+
+def turn_numbers(conversation: Path) -> list[int]:
+    with translator.unless_unreadable():
+        return sorted(int(name) for name in os.listdir(conversation) if name.isdecimal())
+    return []
+
+
+def files_in(folder: Path) -> list[Path]:
+    with translator.unless_unreadable():
+        return list(folder.iterdir())
+    return []
+
+
+def create_file(path: Path) -> int:
+    """A descriptor to write to it. Only the server's user may read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+
+
+def remove_files(*paths: Path) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
+
+
+# --- A turn's file ---
+# One JSON object a line: its head, a mark once it has a slot, and then its events.
+
+RECORD_FORMAT = 3
+ADMITTED = {"type": "admitted"}
+LISTEN_SECONDS = 0.1  # between looks for a stop from another replica
+FOLLOW_SECONDS = 0.03  # between looks at another replica's turn
+FOLLOW_BYTES = 1 << 16  # read at once, so that a long turn holds up no other
+BLOCK_BYTES = 4096  # a file takes this much of the disk however short it is
+# The mode of a file whose ending did not fit on the disk. Changing a mode needs no room.
+ENDING_LOST = 0o400
+NEEDS_NEW_KEY = "This ending is kept for its Idempotency-Key, so another try needs a new key."
+
+
+@dataclass(frozen=True)
+class Head:
+    """What was asked."""
+
+    id: str
+    session_id: str | None  # None in a new conversation, whose id is in its session_start
+    message: str | None
+    mode: translator.Mode
+    began: float  # when it joined the queue
+    transcript_size: int  # before the turn, which places it in the conversation's history
+    key: str | None  # a digest
+    fingerprint: str | None
+
+    @classmethod
+    def of(cls, question: Question, mode: translator.Mode, transcript_size: int) -> Head:
+        return cls(
+            id=new_turn_id(),
+            session_id=question.session_id,
+            message=question.message,
+            mode=mode,
+            began=time.time(),
+            transcript_size=transcript_size,
+            key=digest(question.key) if question.key else None,
+            fingerprint=question.fingerprint() if question.key else None,
+        )
+
+    @classmethod
+    def parse(cls, line: bytes) -> Head | None:
+        match parsed(line):
+            case {
+                "id": str(turn_id),
+                "session_id": str() | None,
+                "message": str() | None,
+                "mode": "auto" | "approve" | "plan",
+                "began": float(),
+                "transcript_size": int(),
+                "key": str() | None as key,
+                "fingerprint": str() | None,
+            } as values if f"{turn_id}{key or ''}".isalnum():  # both become names of files
+                return cls(**{each.name: values[each.name] for each in fields(cls)})
+        return None
+
+    def line(self) -> bytes:
+        return line_of({"type": "head", "format": RECORD_FORMAT, **vars(self)})
+
+    def with_advice(self, ending: Ending, *, began: bool) -> Ending:
+        if ending["type"] == "error" and began and self.key:
+            return {**ending, "message": f"{ending['message']} {NEEDS_NEW_KEY}"}
+        return ending
+
+
+class TurnWriter:
+    """Puts a turn's events in its file, and in memory for this server's readers."""
+
+    def __init__(self, record_folder: Path, head: Head) -> None:
+        self.head = head
+        self.events = TurnEvents(head.id)
+        self._record_folder = record_folder
+        self._path = record_folder / "running" / head.id
+        self._stop_marker = stop_marker(record_folder, head)
+        self._place: Path | None = None  # its name in its conversation
+        self._unwritten = bytearray(head.line())  # empty unless the disk is full
+        self._descriptor = create_file(self._path)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            self._flush()
+            if head.key:
+                self._take_key(head.key)
+            if head.session_id:
+                self._take_place(head.session_id)
+        except OSError:
+            self.close()
+            raise
+
+    def _take_key(self, key: str) -> None:
+        name = self._record_folder / "keys" / key
+        name.parent.mkdir(exist_ok=True)
+        name.unlink(missing_ok=True)  # a turn's that no longer holds it
+        os.link(self._path, name)
+
+    def _take_place(self, session_id: str) -> None:
+        conversation = self._record_folder / session_id
+        conversation.mkdir(exist_ok=True)
+        place = conversation / str(max(turn_numbers(conversation), default=0) + 1)
+        os.link(self._path, place)
+        self._place = place
+
+    def join(self, session_id: str) -> bool:
+        """Take its place in a new conversation. Nothing awaits between session_start and this."""
+        if self._place is None:
+            with suppress(OSError):
+                self._take_place(session_id)
+        return self._place is not None
+
+    def admit(self) -> None:
+        self._write(line_of(ADMITTED))
+        self.events.admit()
+
+    def append(self, event: Progress) -> None:
+        self._write(line_of(event))
+        self.events.append(event)
+
+    def end(self, last_event: Progress | None, ending: Ending, if_not_stored: Ending) -> Ending:
+        """Gives the ending that the readers get, which is the one that the record will give."""
+        began = self.events.start is not None
+        ending = self.head.with_advice(ending, began=began)
+        last_lines = (line_of(last_event) if last_event else b"") + line_of(ending)
+        if self._write_all_or_none(last_lines):
+            if last_event:
+                self.events.append(last_event)
+        else:
+            with suppress(OSError):
+                os.fchmod(self._descriptor, ENDING_LOST)
+            if ending.get("code") != "disk_full":
+                ending = self.head.with_advice(if_not_stored, began=began)
+        self.events.append(ending)
+        return ending
+
+    def _write(self, lines: bytes) -> None:
+        """What does not fit is kept for the next write, so the file never has a gap."""
+        self._unwritten += lines
+        with suppress(OSError):
+            self._flush()
+
+    def _write_all_or_none(self, lines: bytes) -> bool:
+        size = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+        self._write(lines)
+        if self._unwritten:
+            with suppress(OSError):
+                os.ftruncate(self._descriptor, size)
+        return not self._unwritten
+
+    def _flush(self) -> None:
+        while self._unwritten:
+            written = os.write(self._descriptor, self._unwritten)
+            del self._unwritten[:written]
+
+    def stop_is_requested(self) -> bool:
+        """By any replica."""
+        return os.path.exists(self._stop_marker)
+
+    def renew_key(self) -> None:
+        """A key lasts from its file's time, which must be recent if this server is killed."""
+        if self.head.key:
+            with suppress(OSError):
+                os.utime(self._descriptor)
+
+    def mark_as_stopping(self) -> None:
+        with suppress(OSError):
+            self._stop_marker.touch()
+
+    async def trim_previous_turn(self) -> None:
+        """Only the latest turn can be read again, so the one before needs only its ending."""
+        if self._place and self._place.name != "1":
+            previous = self._place.with_name(str(int(self._place.name) - 1))
+            with suppress(OSError):
+                if previous.stat().st_size > BLOCK_BYTES:
+                    await asyncio.to_thread(trim, previous, self._path.with_suffix(".trimmed"))
+
+    def close(self) -> None:
+        with suppress(OSError):  # a network share can report a lost write only now
+            os.close(self._descriptor)
+        remove_files(self._path, self._stop_marker)
+
+
+def trim(path: Path, draft: Path) -> None:
+    """It is replaced and not cut, so that its key and its readers keep the whole file."""
+    turn = RecordedTurn.read(path)
+    if turn and turn.head and turn.ending:
+        kept = filter(None, (turn.start, turn.ending))
+        with open(create_file(draft), "wb") as file:
+            file.write(turn.head.line() + b"".join(map(line_of, kept)))
+        os.replace(draft, path)
+
+
+@dataclass(frozen=True)
+class RecordedTurn:
+    """A turn's file at one moment, less the events in its middle."""
+
+    path: Path
+    running: bool
+    modified: float
+    head: Head | None  # None if the file is damaged
+    start: translator.SessionStart | None
+    ending: Ending | None  # None while it runs
+
+    @classmethod
+    def read(cls, path: Path) -> RecordedTurn | None:
+        with translator.unless_unreadable(), path.open("rb") as file:
+            running = is_being_written(file.fileno())  # first: once it is not, the file is whole
+            status = os.fstat(file.fileno())
+            head = Head.parse(file.readline())
+            first_events = (parsed(file.readline()), parsed(file.readline()))
+            start = next((each for each in first_events if is_start(each)), None)
+            ending = None
+            if head and not running:
+                ending = parsed(last_line(file))
+                if not is_ending(ending):
+                    ending = missing_ending(head, start, status)
+            return cls(path, running, status.st_mtime, head, start, ending)
+        return None
+
+    @property
+    def session_id(self) -> str | None:
+        if self.start:
+            return self.start["session_id"]
+        return self.head.session_id if self.head else None
+
+
+class FollowedEvents(TurnEvents):
+    """The events of a finished turn or another replica's, read from its file as readers ask."""
+
+    def __init__(self, head: Head, descriptor: int, position: int) -> None:
+        super().__init__(head.id)
+        self._head = head
+        self._descriptor = descriptor
+        self._close = weakref.finalize(self, os.close, descriptor)  # if every reader leaves early
+        self._position = position
+        self._partial_line = bytearray()
+        self._caught_up = False
+        self._one_reader_looks = asyncio.Lock()
+
+    @classmethod
+    def open(cls, path: Path, head: Head) -> FollowedEvents | None:
+        with translator.unless_unreadable(), path.open("rb") as file:
+            if Head.parse(file.readline()) == head:
+                return cls(head, os.dup(file.fileno()), file.tell())
+        return None
+
+    async def _wait_for_more(self) -> None:
+        position = self._position
+        async with self._one_reader_looks:
+            if self.ending or self._position != position:
+                return  # another reader has looked meanwhile
+            await asyncio.sleep(FOLLOW_SECONDS if self._caught_up else 0)
+            try:
+                self._look()
+            except OSError as error:
+                self._give_up(error)
+            if self.ending:
+                self._close()
+
+    def _look(self) -> None:
+        running = is_being_written(self._descriptor)  # first: once it is not, the file is whole
+        chunk = os.pread(self._descriptor, FOLLOW_BYTES, self._position)
+        self._position += len(chunk)
+        self._caught_up = running and len(chunk) < FOLLOW_BYTES
+        self._partial_line += chunk
+        if b"\n" in chunk:
+            *lines, self._partial_line = self._partial_line.split(b"\n")
+            for line in lines:
+                self._take(parsed(line))
+        if not (chunk or running or self.ending):
+            self.append(missing_ending(self._head, self.start, os.fstat(self._descriptor)))
+
+    def _take(self, event: Any) -> None:
+        if event == ADMITTED:
+            self.admit()
+        elif is_start(event) or is_ending(event) or is_in_the_middle(event):
+            self.append(event)
+
+    def _give_up(self, error: OSError) -> None:
+        message = f"The turn's record cannot be read ({error.strerror}). Rejoin it later."
+        self.append(error_event(Failure("disk_full", message), self._head, self.start))
+
+
+def is_being_written(descriptor: int) -> bool:
+    try:
+        # A shared lock, or two who asked at once would take each other for the writer.
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    return False
+
+
+def missing_ending(
+    head: Head, start: translator.SessionStart | None, status: os.stat_result
+) -> Ending:
+    """Every reader works out the same one, so nobody has to write it."""
+    if stat.S_IMODE(status.st_mode) == ENDING_LOST:
+        failure = Failure("disk_full", translator.NOT_STORED)
+    else:
+        failure = Failure("interrupted")
+    return head.with_advice(error_event(failure, head, start), began=start is not None)
+
+
+def error_event(
+    failure: Failure, head: Head, start: translator.SessionStart | None
+) -> translator.Error:
+    error = translator.Error(type="error", code=failure.code, message=failure.message)
+    if session_id := start["session_id"] if start else head.session_id:
+        error["session_id"] = session_id
+    return error
+
+
+def is_start(event: object) -> bool:
+    match event:
+        case {"type": "session_start", "session_id": str()}:
+            return True
+    return False
+
+
+def is_ending(event: object) -> bool:
+    match event:
+        case {"type": "complete", "reply": str()} | {"type": "error", "code": str()}:
+            return True
+    return False
+
+
+def is_in_the_middle(event: object) -> bool:
+    """Of any type, since a later release may have written it."""
+    match event:
+        case {"type": str(kind)}:
+            return kind not in ("session_start", "complete", "error")
+    return False
+
+
+def line_of(value: Mapping[str, object]) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def parsed(line: bytes | bytearray) -> Any:
+    """None for a damaged line."""
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def last_line(file: BinaryIO) -> bytes:
+    """Empty if it was cut short."""
+    size = file.seek(0, os.SEEK_END)
+    reach = BLOCK_BYTES
+    while True:
+        start = file.seek(max(0, size - reach))
+        lines = file.readlines()
+        if len(lines) > 1 or start == 0:
+            return lines[-1] if lines and lines[-1].endswith(b"\n") else b""
+        reach *= 8
+
+
 # --- The workspace ---
 
 SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
@@ -2075,108 +2395,6 @@ def under(prefix: str) -> Wanted:
     return wanted
 
 
-# --- Artifacts ---
-
-CONVERSATION_FOLDER = re.compile(f"out/({UUID})/")
-KINDS: dict[str, Literal["image", "markdown", "file"]] = {
-    **dict.fromkeys((".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg"), "image"),
-    **dict.fromkeys((".md", ".markdown"), "markdown"),
-}
-
-
-class Artifacts:
-    """Announces the files that one turn changes, by comparing scans of the workspace.
-
-    The first scan is made before the first call that could change a file. The others follow each
-    tool result, while the turn goes on.
-    """
-
-    def __init__(self, workspace: Workspace, emit: translator.Emit) -> None:
-        self.announced: dict[str, None] = {}  # an ordered set
-        self._workspace = workspace
-        self._emit = emit
-        self._session_id = ""
-        self._known: dict[str, Version] = {}  # as of the last scan
-        self._client_uploads: set[tuple[str, object]] = set()  # each path with its new content
-        self._client_deletions: set[str] = set()
-        self._first_scan_lock = asyncio.Lock()
-        self._has_scanned = False
-        self._scanning: asyncio.Task[None] | None = None
-        self._scan_due = False
-        workspace.watch(self)
-
-    async def begin(self, session_id: str) -> None:
-        """A call waits for this, so that what it changes is seen as a change."""
-        self._session_id = session_id
-        async with self._first_scan_lock:
-            if not self._has_scanned:
-                await self._scan()
-                self._has_scanned = True
-
-    def expect(self, path: str, version: Version | None) -> None:
-        """A client is making this change, so it is not the turn's to announce."""
-        if version:
-            self._client_uploads.add((path, version.content))
-        else:
-            self._client_deletions.add(path)
-
-    def look(self) -> None:
-        self._scan_due = True
-        if self._has_scanned and (self._scanning is None or self._scanning.done()):
-            self._scanning = asyncio.create_task(self._catch_up())
-
-    async def finish(self, *, cut_short: bool) -> None:
-        try:
-            # In any other case, the scan that followed the last result has seen everything.
-            if cut_short or self._client_uploads or self._client_deletions:
-                self.look()
-            if self._scanning:
-                await self._scanning
-        finally:
-            self._workspace.unwatch(self)
-            self._known = {}
-
-    async def _scan(self) -> None:
-        def not_anothers(path: str) -> bool:
-            folder = CONVERSATION_FOLDER.match(path)
-            return not folder or folder[1] == self._session_id
-
-        self._known = await self._workspace.scan(not_anothers)
-
-    async def _catch_up(self) -> None:
-        while self._scan_due:
-            self._scan_due = False
-            before = self._known
-            deleted_before_scan = self._client_deletions.copy()
-            await self._scan()
-            for path in await asyncio.to_thread(differences, before, self._known):
-                if path in self._known:
-                    self._tell_of_update(path, self._known[path])
-                else:
-                    self._tell_of_removal(path)
-                if path in deleted_before_scan:  # if it goes again, that is the agent's doing
-                    self._client_deletions.discard(path)
-
-    def _tell_of_update(self, path: str, version: Version) -> None:
-        if (path, version.content) not in self._client_uploads:
-            self.announced[path] = None
-            kind = KINDS.get(os.path.splitext(path)[1].lower(), "file")
-            self._emit(
-                {"type": "artifact_update", "path": path, "kind": kind, "size": version.size}
-            )
-
-    def _tell_of_removal(self, path: str) -> None:
-        self.announced.pop(path, None)
-        if path not in self._client_deletions:
-            self._emit({"type": "artifact_removed", "path": path})
-
-
-def differences(before: Mapping[str, Version], now: Mapping[str, Version]) -> list[str]:
-    gone = [path for path in before if path not in now]
-    changed = [path for path, version in now.items() if version != before.get(path)]
-    return sorted(gone) + sorted(changed)
-
-
 # --- Who gets in ---
 
 PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
@@ -2386,162 +2604,6 @@ def short_of_descriptors() -> bool:
         return True
 
 
-# --- Settings ---
-
-WALLS = ("bubblewrap", "landlock")  # the stronger first
-SECRETS_FROM_FILES = ("ANALYST_TOKEN", "ANTHROPIC_API_KEY")
-BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
-# A parser's ValueError finishes a sentence that begins with the setting's name.
-Parser = Callable[[str], object]
-
-
-def number(kind: Callable[[str], float], *, zero: bool = False) -> Parser:
-    noun = "a whole number" if kind is int else "a number"
-    bound = "0 or more" if zero else "above 0"
-
-    def parse(text: str) -> float:
-        with suppress(ValueError, OverflowError):
-            value = kind(text)
-            if math.isfinite(value) and (value > 0 or (zero and value == 0)):
-                return value
-        raise ValueError(f"must be {noun}, {bound}")
-
-    return parse
-
-
-def one_of(choices: Mapping[str, object]) -> Parser:
-    def parse(text: str) -> object:
-        if text.lower() not in choices:
-            raise ValueError(f"must be one of {', '.join(choices)}, not {text!r}")
-        return choices[text.lower()]
-
-    return parse
-
-
-def several(parse: Parser) -> Parser:
-    return lambda text: tuple(parse(item) for item in text.replace(",", " ").split())
-
-
-def filled(text: str) -> str:
-    if not text:
-        raise ValueError("is empty: give it a value, or unset it")
-    return text
-
-
-def origin(text: str) -> str:
-    """As a browser writes it: in lower case, with no slash and no default port."""
-    if not re.fullmatch(r"\*|[\w+.-]+://[^/*]+/?", text):
-        raise ValueError(f"must list origins such as https://app.example.com, not {text!r}")
-    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().removesuffix("/"))
-
-
-def token(text: str) -> str:
-    if not re.fullmatch(r"[ -~]+", filled(text)):
-        raise ValueError("must be printable ASCII, to fit in a header")
-    return text
-
-
-def tool_names(text: str) -> object:
-    tool_name = one_of({name.lower(): name for name in translator.TOOL_RULES})
-    return several(tool_name)(filled(text))
-
-
-def folder(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(filled(text))))
-
-
-def setting(default: object, parse: Parser) -> Any:
-    return field(default=default, metadata={"parse": parse})
-
-
-def variable_for(setting_name: str) -> str:
-    return f"ANALYST_{setting_name.upper()}"
-
-
-def as_variable_text(value: object) -> str:
-    if isinstance(value, tuple | list | set | frozenset):
-        return ",".join(value)
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return "" if value is None else str(value).strip()
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Each field is read from the variable ANALYST_<FIELD>. A bad value is a `ValueError`."""
-
-    workspace: Path = setting(folder("workspace"), folder)
-    model: str = setting("claude-haiku-4-5", filled)
-    tools: tuple[str, ...] = setting(("Read", "Glob", "Grep", "Bash", "Write"), tool_names)
-    system_prompt: str = setting(translator.BRIEF, filled)
-    cors_origins: tuple[str, ...] = setting(("http://localhost:3000",), several(origin))
-    token: str | None = setting(None, token)
-    allow_anonymous: bool = setting(False, one_of(BOOLEANS))
-    sandbox: str = setting("auto", one_of({mode: mode for mode in ("auto", "on", *WALLS, "off")}))
-    max_concurrency: int = setting(16, number(int))
-    queue_seconds: float = setting(10, number(float, zero=True))
-    warm_engines: int = setting(4, number(int, zero=True))
-    timeout_seconds: float = setting(600, number(float))
-    max_steps: int = setting(40, number(int))
-    max_budget_usd: float = setting(2, number(float))
-    shutdown_seconds: float = setting(8, number(float, zero=True))
-    max_upload_bytes: int = setting(1 << 30, number(int))
-    idle_seconds: float = setting(600, number(float, zero=True))
-    key_seconds: float = setting(300, number(float, zero=True))
-
-    def __post_init__(self) -> None:
-        """Each value is checked as a variable's text, so that code obeys the same rules."""
-        for each in fields(self):
-            value = getattr(self, each.name)
-            if value is None and each.default is None:
-                continue
-            try:
-                checked = each.metadata["parse"](as_variable_text(value))
-            except ValueError as error:
-                raise ValueError(f"{variable_for(each.name)} {error}.") from None
-            object.__setattr__(self, each.name, checked)
-        if "*" in self.cors_origins and self.local_only:
-            fault = "ANALYST_CORS_ORIGINS=* would let any web page run commands here."
-            raise ValueError(f"{fault} Set ANALYST_TOKEN too.")
-        if translator.config_dir().resolve().is_relative_to(self.workspace.resolve()):
-            fault = "ANALYST_WORKSPACE contains CLAUDE_CONFIG_DIR, which holds the login."
-            raise ValueError(f"{fault} Move one of the two.")
-
-    @classmethod
-    def read(cls, environ: Mapping[str, str]) -> Settings:
-        """Exits, with one line that names the variable, if a value is bad."""
-        texts: dict[str, Any] = {
-            each.name: environ[variable_for(each.name)]
-            for each in fields(cls)
-            if variable_for(each.name) in environ
-        }
-        try:
-            return cls(**texts)
-        except ValueError as error:
-            sys.exit(str(error))
-
-    @property
-    def local_only(self) -> bool:
-        return self.token is None and not self.allow_anonymous
-
-
-def load_secret_files() -> None:
-    """Put each secret that is given as a file in the environment, where the engine looks."""
-    for name in SECRETS_FROM_FILES:
-        path = os.environ.get(f"{name}_FILE")
-        if path is None:
-            continue
-        try:
-            secret = token(Path(path).read_text("utf-8-sig").strip())
-        except OSError as error:
-            sys.exit(f"{name}_FILE cannot be read: {error.strerror}: {path}")
-        except ValueError:
-            sys.exit(f"{name}_FILE must hold one line of printable ASCII: {path}")
-        if os.environ.get(name, secret) != secret:
-            sys.exit(f"{name} and {name}_FILE differ. Set only one.")
-        os.environ[name] = secret
-
-
 # --- The log ---
 
 # For each kind of line but a turn's.
@@ -2618,68 +2680,6 @@ def warn_of_likely_mistakes(workspace: Workspace) -> None:
     # Only a warning, because a volume can be mounted late.
     if missing := workspace.problem():
         warn("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
-
-
-# --- GET / and /healthz ---
-
-USAGE = """\
-analyst-stream {version}: a data analyst that streams its work as server-sent events.
-
-  curl -N {url}chat{auth} -d '{example}'
-  curl -T data.csv {url}files/{auth}
-
-POST /chat                      message or approve; session_id, stream, detach, mode, \
-output_schema, max_budget_usd
-GET /sessions                   list the conversations
-GET, DELETE /sessions/ID        read one back, remove it
-GET /sessions/ID/events         rejoin its latest turn
-POST /sessions/ID/stop          stop that turn
-GET /files                      list the workspace, or with ?prefix= a part of it
-GET, PUT, DELETE /files/PATH    download (curl -O), upload (curl -T), remove
-GET /healthz                    state of the server
-"""
-
-
-async def usage(request: Request) -> Response:
-    auth = ' -H "Authorization: Bearer $ANALYST_TOKEN"' if turns_of(request).settings.token else ""
-    text = USAGE.format(version=__version__, url=request.base_url, auth=auth, example=EXAMPLE)
-    return PlainTextResponse(text)
-
-
-async def health(request: Request) -> Response:
-    turns = turns_of(request)
-    trouble = await turns.trouble()
-    wall = turns.pool.config.wall
-    state = {
-        "version": __version__,
-        "problem": trouble.message if trouble else turns.pool.problem,
-        "running": sum(turn.events.admitted for turn in turns.running),
-        "waiting": sum(not turn.events.admitted for turn in turns.running),
-        "idle": len(turns.pool.idle),
-        "sandbox": wall is not None,
-        "confinement": wall.name if wall else None,
-    }
-    return json_response(state, 503 if state["problem"] else 200)
-
-
-# --- The routes ---
-
-
-def routes() -> list[Route]:
-    return [
-        Route("/chat", chat, methods=["POST"]),
-        Route("/chat/", chat, methods=["POST"]),
-        Route("/sessions", list_sessions),
-        Route("/sessions/", list_sessions),
-        Route("/sessions/{session_id}", Session),
-        Route("/sessions/{session_id}/events", rejoin),
-        Route("/sessions/{session_id}/stop", stop, methods=["POST"]),
-        Route("/", usage),
-        Route("/healthz", health),
-        Route("/files", list_files),
-        Route("/files/", list_files),
-        Route("/files/{path:any_path}", WorkspaceFile),
-    ]
 
 
 # --- The application ---

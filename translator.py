@@ -264,668 +264,6 @@ class Job:
     before_change: Callable[[str], Awaitable[None]]
 
 
-# --- The pool ---
-
-POLL_SECONDS = 0.005  # while waiting for an engine to leave
-LULL_SECONDS = 0.1  # starting an engine this soon after a turn began would slow its first text
-TEND_SECONDS = 0.25
-LONGEST_BACKOFF_SECONDS = 30
-CANNOT_START = "The agent's engine cannot start. The server's log has the cause."
-
-
-class Pool:
-    """Runs turns on engines that are already warm.
-
-    An engine stays with its conversation until it has been idle for `idle_seconds`. Below the cap
-    of `most` engines, `warm` blank ones are kept ready, and a turn that finds none to suit it
-    starts one. At the cap the longest idle gives way: it is cleared for a new conversation, or
-    closed for a resumed one.
-    """
-
-    def __init__(self, config: EngineConfig, warm: int, most: int, idle_seconds: float) -> None:
-        self.config = config
-        self.store = TranscriptStore(config.workspace)
-        self.idle: dict[Engine, float] = {}  # since when, with the longest idle first
-        self.problem: str | None = None
-        self._fonts = FontCache(config.temp_root)
-        self._warm = warm
-        self._most = most
-        self._idle_seconds = idle_seconds
-        self._all: set[Engine] = set()  # until their processes are gone
-        self._closing: set[asyncio.Task[None]] = set()
-        self._turn_ended = asyncio.Event()
-        self._last_turn_began = 0.0
-        # If a burst's engines all started at once, none would be ready until nearly all were.
-        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
-
-    async def run(self, job: Job, translation: Translation) -> None:
-        """Run one turn, to its result or to a `Failure`. Cancelling this stops the agent."""
-        self._last_turn_began = time.monotonic()
-        engine = self._take_idle(job) or await self._add_when_room(job)
-        while not await self._try_on(engine, job, translation):
-            engine = await self._add_when_room(job)
-
-    async def _try_on(self, engine: Engine, job: Job, translation: Translation) -> bool:
-        """False if the turn has not begun and needs another engine."""
-        was_idle = engine.started
-        reusable = False
-        try:
-            if not was_idle:
-                await self._start(engine)
-            elif job.session_id is None and not engine.blank:
-                await engine.clear()
-            await engine.ask(job, translation, STUCK_SECONDS if was_idle else None)
-            if engine.has_drawn_a_chart():
-                self._fonts.build_if_missing()
-            reusable = translation.failure is None and engine.reusable()
-            return True
-        except TotalsMoved:
-            engine.abandon()
-            return False
-        except ENGINE_FAULTS as error:
-            if translation.has_begun or not was_idle:  # a second try could repeat its calls
-                raise Failure("engine_failed", detail=repr(error)) from None
-            warn("engine_replaced", repr(error))  # it died or froze while it was idle
-            engine.abandon()
-            return False
-        finally:
-            if reusable and self._warm:
-                self._make_idle(engine)
-            else:
-                await self._retire_and_wait(engine)
-            self._turn_ended.set()
-
-    def _take_idle(self, job: Job) -> Engine | None:
-        while engine := self._suitable(job):
-            if engine.fit():
-                del self.idle[engine]
-                return engine
-            self._retire(engine)
-        return None
-
-    def _suitable(self, job: Job) -> Engine | None:
-        if job.start_options != DEFAULT_START or approved_call(job):
-            return None  # an engine takes a schema, a budget or a yes only as it starts
-        if job.session_id:
-            return self._idle_in(job.session_id)
-        for engine in self.idle:
-            if engine.blank:
-                return engine
-        return self._longest_idle() if self._at_cap() else None
-
-    async def _add_when_room(self, job: Job) -> Engine:
-        if job.session_id:
-            await self.release(job.session_id)
-        while self._at_cap():
-            if engine := self._longest_idle():
-                await self._retire_and_wait(engine)
-            else:
-                await asyncio.sleep(POLL_SECONDS)
-        return self._add(job)
-
-    async def _start(self, engine: Engine) -> None:
-        try:
-            async with self._starts:
-                await engine.start()
-        except Exception:
-            # Otherwise one conversation or one schema may be at fault, and not the server.
-            if engine.blank and engine.start_options == DEFAULT_START:
-                self.problem = CANNOT_START
-            raise
-        self.problem = None
-
-    async def look_up(self, session_id: str) -> Stored | None:
-        """What a follow-up must know, or None if this workspace has no such conversation."""
-        engine = self._idle_in(session_id)
-        if engine and not engine.ended_on_deferred_call:
-            return NOTHING_PENDING  # the engine knows that, so the transcript need not be read
-        return await asyncio.to_thread(self.store.read, session_id)
-
-    async def release(self, session_id: str) -> None:
-        """Wait until no engine is in that conversation, since one writes to it as it leaves."""
-        for engine in list(self.idle):
-            if engine.session_id == session_id:
-                self._retire(engine)
-        while any(engine.session_id == session_id for engine in self._all):
-            await asyncio.sleep(POLL_SECONDS)
-
-    def _idle_in(self, session_id: str) -> Engine | None:
-        for engine in self.idle:
-            if engine.session_id == session_id and engine.up_to_date():
-                return engine
-        return None
-
-    def _longest_idle(self) -> Engine | None:
-        return next(iter(self.idle), None)
-
-    def _at_cap(self) -> bool:
-        return len(self._all) >= self._most
-
-    def _add(self, job: Job | None = None) -> Engine:
-        engine = Engine(self.config, self.store, job)
-        self._all.add(engine)
-        return engine
-
-    def _make_idle(self, engine: Engine) -> None:
-        self.idle[engine] = time.monotonic()
-
-    def _retire(self, engine: Engine) -> asyncio.Task[None]:
-        self.idle.pop(engine, None)
-        closing = asyncio.create_task(engine.close())
-        self._closing.add(closing)
-        closing.add_done_callback(self._closing.remove)
-        closing.add_done_callback(lambda _: self._all.remove(engine))
-        return closing
-
-    async def _retire_and_wait(self, engine: Engine) -> None:
-        await asyncio.wait([self._retire(engine)])  # a bare await would pass a cancellation on
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        # A killed server leaves its own behind.
-        await asyncio.to_thread(remove_temp_root, self.config.temp_root)
-        tending = asyncio.create_task(self._tend())
-        try:
-            yield
-        finally:
-            tending.cancel()
-            await asyncio.wait([tending])
-            for engine in list(self.idle):
-                self._retire(engine)
-            await asyncio.gather(*self._closing)
-            await self._fonts.built()
-            remove_temp_root(self.config.temp_root)
-
-    async def _tend(self) -> None:
-        """Between turns, retire the engines that are not needed and keep blank ones ready."""
-        backoff = 1
-        while True:
-            self._turn_ended.clear()
-            self._retire_unwanted()
-            try:
-                while engine := self._next_to_make_blank():
-                    await self._make_blank(engine)
-                    backoff = 1
-            except Exception as error:
-                fields = {"detail": repr(error), "retry_in_s": backoff}
-                is_bug = not isinstance(error, ENGINE_FAULTS)
-                log.error("engine_not_ready", exc_info=is_bug, extra={"fields": fields})
-                await asyncio.sleep(backoff)
-                backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(TEND_SECONDS):
-                    await self._turn_ended.wait()
-
-    def _retire_unwanted(self) -> None:
-        for engine, since in list(self.idle.items()):
-            expired = not engine.blank and time.monotonic() - since > self._idle_seconds
-            if expired or not self._warm or not engine.fit():
-                self._retire(engine)
-
-    def _next_to_make_blank(self) -> Engine | None:
-        blanks = sum(engine.blank for engine in self.idle)
-        if self._at_cap():
-            if blanks or len(self.idle) < 2:  # the latest conversation keeps its engine
-                return None
-            engine = next(iter(self.idle))
-            del self.idle[engine]
-            return engine
-        wanted = blanks < self._warm or self.problem is not None
-        in_a_lull = time.monotonic() - self._last_turn_began > LULL_SECONDS
-        none_starting = all(engine.started for engine in self._all)
-        if wanted and in_a_lull and none_starting and self.config.workspace.is_dir():
-            return self._add()
-        return None
-
-    async def _make_blank(self, engine: Engine) -> None:
-        try:
-            if not engine.started:
-                await self._start(engine)
-            await engine.clear()  # a new one too, or its first turn would pay for loading code
-        except BaseException:
-            self._retire(engine)
-            raise
-        self._make_idle(engine)
-
-
-# --- One engine ---
-
-STUCK_SECONDS = 10  # a warm engine begins a turn or a clear in milliseconds, unless it is stuck
-TRANSCRIPT_LAG_SECONDS = 0.2  # the engine writes its transcript a moment after it speaks
-TURNS_PER_ENGINE = 100  # an engine's memory grows with use
-
-
-class EngineError(Exception):
-    """The engine misbehaved in a way that the SDK does not notice."""
-
-
-class TotalsMoved(Exception):
-    """Another replica's engine left the conversation, and wrote its totals, as this one started.
-
-    Nothing says which totals this one counts on from, so it could bill a turn for them all.
-    """
-
-
-ENGINE_FAULTS = (SdkError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
-
-
-@dataclass
-class Conversation:
-    """What an engine knows of the conversation that it is in. A clear begins a new one."""
-
-    session_id: str
-    blank: bool  # nothing has been said in it
-    totals: Totals = field(default_factory=lambda: Totals())
-    spent_usd: float = 0.0  # on this engine, which is what its budget counts
-    stored_size: int | None = None  # of the transcript, when this engine last knew all of it
-    ended_on_deferred_call: bool = False
-
-
-class Engine:
-    """An agent and the conversation that it is in. Its one owner is a turn, or the pool."""
-
-    def __init__(self, config: EngineConfig, store: TranscriptStore, first_job: Job | None) -> None:
-        resumed_id = first_job.session_id if first_job else None
-        self.start_options = first_job.start_options if first_job else DEFAULT_START
-        self.started = False
-        self._config = config
-        self._store = store
-        self._workspace_identity = folder_identity(config.workspace)
-        self._conversation = Conversation(resumed_id or str(uuid.uuid4()), blank=not resumed_id)
-        self._guard = CallGuard(first_job)
-        self._turns = 0
-        self._mode: Mode = "auto"  # of its latest turn
-        # None while it is at rest. Otherwise `close` interrupts it, and gives this what it says.
-        self._on_last_message: Callable[[sdk.Message], None] | None = None
-        scratch = Scratch(config, self.session_id)
-        options = engine_options(
-            config, self.start_options, scratch, self._guard, self._after_compaction
-        )
-        if resumed_id:
-            options = replace(options, resume=resumed_id)
-        else:
-            options = replace(options, session_id=self.session_id)
-        self._process = Process(options, scratch)
-
-    @property
-    def session_id(self) -> str:
-        return self._conversation.session_id
-
-    @property
-    def blank(self) -> bool:
-        return self._conversation.blank
-
-    @property
-    def ended_on_deferred_call(self) -> bool:
-        return self._conversation.ended_on_deferred_call
-
-    async def ask(self, job: Job, translation: Translation, begin_seconds: float | None) -> None:
-        def on_last_message(message: sdk.Message) -> None:
-            for event in translation.feed_stopped(message):
-                job.emit(event)
-
-        self._on_last_message = on_last_message
-        self._conversation.blank = False
-        self._mode = job.mode
-        translation.count_from(self._conversation.totals)
-        async with asyncio.timeout(begin_seconds) as limit_to_begin:
-            await self._send(job, translation)
-            await self._relay(job, translation, limit_to_begin)
-        if translation.cost is not None:  # it has given its result, so it is at rest
-            self._finish_turn(translation, translation.cost)
-        if translation.failure is None:
-            await self._confirm_stored(translation.last_message_id)
-            check_answered(job, translation)
-
-    async def _send(self, job: Job, translation: Translation) -> None:
-        call = approved_call(job)
-        if call and not self._process.info.get("resumes_deferred_tool"):
-            raise EngineError("It did not find the approved call, and would wait for ever.")
-        self._guard.begin(job, self.session_id)
-        if call:
-            for event in translation.take_up(self.session_id, call):
-                job.emit(event)
-        elif job.prompt is not None:
-            await self._process.client.query(as_text(job.prompt, note_for(job, self.session_id)))
-
-    async def _after_compaction(self, *_: object) -> sdk.HookJSONOutput:
-        """The summary has taken the place of the question, and of the note that followed it."""
-        note = instructions(self.session_id, self._mode)
-        return {"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": note}}
-
-    async def _relay(
-        self, job: Job, translation: Translation, limit_to_begin: asyncio.Timeout
-    ) -> None:
-        """Emit the events of each message, until the turn has succeeded or failed."""
-        async for message in self._process.client.receive_response():
-            if isinstance(message, sdk.SystemMessage) and message.data.get("error_status") == 429:
-                translation.diagnose(await self._latest_api_error())
-            for event in translation.feed(message):
-                job.emit(event)
-                if event["type"] == "session_start":
-                    limit_to_begin.reschedule(None)
-            if translation.decided:
-                return
-        raise EngineError("It exited in mid-turn.")
-
-    async def _latest_api_error(self) -> str:
-        """A spend limit and a passing rush are both a 429. Only the transcript tells them apart."""
-        await asyncio.sleep(TRANSCRIPT_LAG_SECONDS)
-        return self._store.api_error(self.session_id, after=self._conversation.stored_size or 0)
-
-    def _finish_turn(self, translation: Translation, cost: float) -> None:
-        self._on_last_message = None
-        self._guard.end()
-        self._turns += 1
-        self._conversation.totals = translation.totals
-        self._conversation.spent_usd += cost
-        self._conversation.ended_on_deferred_call = translation.approval is not None
-
-    async def _confirm_stored(self, last_message_id: str | None) -> None:
-        """An engine that cannot write its transcript says nothing, and does not try again."""
-        size_before = self._conversation.stored_size or 0
-        for pause in (0, TRANSCRIPT_LAG_SECONDS):
-            await asyncio.sleep(pause)
-            size = await asyncio.to_thread(
-                self._store.size_if_turn_stored, self.session_id, size_before, last_message_id
-            )
-            if size:
-                self._conversation.stored_size = size
-                return
-        raise Failure("disk_full", NOT_STORED)
-
-    async def start(self) -> None:
-        if self._guard.awaits_approved_call:
-            await asyncio.to_thread(self._store.bring_forward, self.session_id)
-        if not self.blank:
-            self._conversation.totals = await self._stored_totals()
-            self._conversation.stored_size = self._store.size(self.session_id)
-        await self._process.start()
-        if not self.blank and await self._stored_totals() != self._conversation.totals:
-            raise TotalsMoved
-        self.started = True
-
-    async def _stored_totals(self) -> Totals:
-        return await asyncio.to_thread(self._store.totals, self.session_id)
-
-    async def clear(self) -> None:
-        """Leave the conversation, which stays on disk, for a new one."""
-        old_id = self.session_id
-
-        def on_message(message: sdk.Message) -> None:
-            if isinstance(message, sdk.ResultMessage) and message.session_id != old_id:
-                self._tidy()
-                self._conversation = Conversation(message.session_id, blank=True)
-
-        self._on_last_message = on_message  # or a cancellation would leave an empty transcript
-        async with asyncio.timeout(STUCK_SECONDS):
-            await self._process.client.query("/clear")
-            async for message in self._process.client.receive_response():
-                on_message(message)
-        self._on_last_message = None
-        if self.session_id == old_id:
-            raise EngineError("It did not leave its conversation.")
-        await self._process.scratch.empty_for_commands()
-
-    async def close(self) -> None:
-        self._guard.end()
-        # One that awaits an approved call has no turn to interrupt yet, and would begin a paid one.
-        await self._process.close(self._on_last_message, kill=self._guard.awaits_approved_call)
-        self._tidy()
-
-    def abandon(self) -> None:
-        """Kill it, or it could wake, read the prompt, and run the turn a second time."""
-        self._on_last_message = None
-        self._process.kill()
-
-    def _tidy(self) -> None:
-        self._process.scratch.tidy_after(self.session_id)
-        self._store.delete_if_empty(self.session_id)
-
-    def has_drawn_a_chart(self) -> bool:
-        return self._process.scratch.has_font_cache()
-
-    def reusable(self) -> bool:
-        """Whether it may serve another turn. A follow-up is promised half of the budget."""
-        return (
-            self.start_options == DEFAULT_START
-            and self._turns < TURNS_PER_ENGINE
-            and self._conversation.spent_usd <= self._config.max_budget_usd / 2
-        )
-
-    def fit(self) -> bool:
-        """Whether it can still run commands, in the folder that is now at the workspace's path."""
-        same_workspace = self._workspace_identity == folder_identity(self._config.workspace)
-        return same_workspace and self._process.fit()
-
-    def up_to_date(self) -> bool:
-        """An engine does not see the turns that another replica adds to its conversation."""
-        known_size = self._conversation.stored_size
-        return known_size is not None and known_size == self._store.size(self.session_id)
-
-
-def check_answered(job: Job, translation: Translation) -> None:
-    """The engine reports success even if the model never gave the answer that was asked for."""
-    if translation.approval:
-        return
-    if job.start_options.schema:
-        if translation.output is None:
-            raise Failure("bad_output")
-        return
-    # A call may have done all that was asked, but a plan has to be written.
-    needs_words = job.mode == "plan" or not translation.made_a_call
-    if needs_words and not translation.reply.strip():
-        raise Failure("no_answer")
-
-
-def note_for(job: Job, session_id: str) -> str:
-    """It follows the question. In the system prompt, it would defeat the model's prompt cache."""
-    note = instructions(session_id, job.mode)
-    if job.answer and not job.answer.yes:
-        tool_name = job.answer.call["tool_name"]
-        note += f" The user said no to your last {tool_name} call, and it did not run."
-    return f"<system-reminder>{note}</system-reminder>"
-
-
-def instructions(session_id: str, mode: Mode) -> str:
-    text = (
-        f"Your folder is out/{session_id}/. "
-        "Save new files there, after `mkdir -p`, unless asked for another place."
-    )
-    if mode == "plan":
-        text += (
-            " For this message only, change nothing: "
-            "use only Read, Glob and Grep, and answer with a short plan."
-        )
-    return text
-
-
-async def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
-    blocks = [{"type": "text", "text": text} for text in texts]
-    yield {
-        "type": "user",
-        "message": {"role": "user", "content": blocks},
-        # Or "/clear" would run as a command, and "@path" would send that file to the model.
-        "client_composed": True,
-    }
-
-
-def folder_identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return (status.st_dev, status.st_ino) if stat.S_ISDIR(status.st_mode) else None
-
-
-# --- Approvals ---
-# The whole life of one:
-#
-# 1. In approve mode, `decide` defers a call. The engine ends the turn without running it, and
-#    writes it in the transcript. No process waits for the person's answer.
-# 2. `Approvals.answer` turns the next request into a `YesOrNo`, which travels in its `Job`.
-# 3. Before the job reaches an engine, `Approvals.spend` creates the call's receipt. Only one
-#    request can create that file, on whichever replica, and a yes that cannot goes no further.
-# 4. For a yes, and only then, a new engine is told to take up the deferred call.
-# 5. That engine asks its `CallGuard`, which lets that one call through and forgets the yes.
-
-ANSWER_TOOL = "StructuredOutput"  # the engine's own, for an answer that fits a schema
-CHANGE_NOTHING = ("Read", "Glob", "Grep", ANSWER_TOOL)
-ONLY_PLANS = (
-    "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer."
-)
-MAX_DEFERRED_BYTES = 1_040_000  # after a yes, the engine finds a call only in a file's last 1 MiB
-TOO_LARGE_TO_DEFER = "This call is over 1 MB, which is too large to be approved. Make it smaller."
-
-
-@dataclass(frozen=True)
-class YesOrNo:
-    """A person's answer to a deferred call."""
-
-    session_id: str
-    call: Approval
-    yes: bool
-
-
-def approved_call(job: Job | None) -> Approval | None:
-    return job.answer.call if job and job.answer and job.answer.yes else None
-
-
-class Approvals:
-    """Which deferred calls have been answered. Each has a receipt: a file that says yes or no."""
-
-    def __init__(self, store: TranscriptStore) -> None:
-        self._store = store
-
-    def pending(self, session_id: str, stored: Stored) -> Approval | None:
-        call = stored.deferred_call
-        return call if call and self._read_receipt(session_id, call) is None else None
-
-    def answer(self, session_id: str, stored: Stored, approval_id: str | None) -> YesOrNo | None:
-        """What a request means for the deferred call: its id is a yes, and a message is a no."""
-        if approval_id is not None:
-            call = self.pending(session_id, stored)
-            if call is None or call["approval_id"] != approval_id:
-                raise Failure("stale_approval")
-            return YesOrNo(session_id, call, yes=True)
-        call = stored.deferred_call
-        # If an earlier no failed before the model heard it, this message says it again.
-        if call and self._read_receipt(session_id, call) in (None, "no"):
-            return YesOrNo(session_id, call, yes=False)
-        return None
-
-    def spend(self, answer: YesOrNo) -> None:
-        """Fails if the call has been answered already, unless both answers are no."""
-        receipt = self._receipt(answer.session_id, answer.call)
-        receipt.parent.mkdir(exist_ok=True)
-        try:
-            with receipt.open("x") as file:
-                file.write("yes" if answer.yes else "no")
-        except FileExistsError:
-            if answer.yes or self._read_receipt(answer.session_id, answer.call) != "no":
-                raise Failure("stale_approval") from None
-
-    def _read_receipt(self, session_id: str, call: Approval) -> str | None:
-        try:
-            return self._receipt(session_id, call).read_text(errors="replace")
-        except FileNotFoundError:
-            return None
-
-    def _receipt(self, session_id: str, call: Approval) -> Path:
-        name = quote(call["approval_id"], safe="")
-        return self._store.side_folder(session_id) / f"answered-{name}"
-
-
-class CallGuard:
-    """An engine asks its guard before every tool call, and blocks the call if the guard fails."""
-
-    def __init__(self, first_job: Job | None) -> None:
-        self._unused_yes = approved_call(first_job)  # nothing sets this again
-        self._job: Job | None = None  # None between turns, so that no mode outlasts its turn
-        self._session_id = ""
-        self._first_turn_began = asyncio.Event()
-
-    @property
-    def awaits_approved_call(self) -> bool:
-        """Whether its engine was started for a yes, in a turn that has yet to begin."""
-        return self._unused_yes is not None and not self._first_turn_began.is_set()
-
-    def variables(self) -> dict[str, str]:
-        # Left to itself, a resumed engine takes up a deferred call whether it had a yes or a no.
-        return {"CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME": "0" if self._unused_yes else "1"}
-
-    def begin(self, job: Job, session_id: str) -> None:
-        self._job = job
-        self._session_id = session_id
-        self._first_turn_began.set()
-
-    def end(self) -> None:
-        self._job = None
-
-    async def on_call(self, call: Any, tool_id: str | None, _: object) -> sdk.HookJSONOutput:
-        # An engine asks about an approved call while it is still starting.
-        await self._first_turn_began.wait()
-        try:
-            return await self._rule_on(tool_id, call["tool_name"], call["tool_input"])
-        except Exception as error:
-            log_bug(error)
-            raise
-
-    async def _rule_on(
-        self, tool_id: str | None, tool_name: str, arguments: object
-    ) -> sdk.HookJSONOutput:
-        job = self._job
-        yes = self._unused_yes
-        self._unused_yes = None
-        if job is None:
-            return verdict("deny", "Nobody asked for this call.")
-        if yes is not None:
-            if tool_id != yes["tool_id"]:
-                return verdict("deny", "This is not the call that was approved.")
-        elif job.answer and tool_id == job.answer.call["tool_id"]:
-            return verdict("deny", "This call has had a no, or has run already.")
-        elif objection := decide(job.mode, tool_name, arguments):
-            return objection
-        if tool_name not in CHANGE_NOTHING:
-            await job.before_change(self._session_id)
-        if self._job is None:
-            return verdict("deny", "The turn was stopped.")
-        return {}  # no objection; an explicit "allow" would let a tool out of the workspace
-
-
-def decide(mode: Mode, tool_name: str, arguments: object) -> sdk.HookJSONOutput | None:
-    """The objection to a call that has no yes, if there is one."""
-    if too_deep(arguments):
-        return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
-    if mode == "auto" or tool_name in CHANGE_NOTHING:
-        return None
-    if mode == "plan":
-        return verdict("deny", ONLY_PLANS)
-    if stored_bytes(arguments) > MAX_DEFERRED_BYTES:
-        return verdict("deny", TOO_LARGE_TO_DEFER)
-    return verdict("defer", "The user is asked first.")
-
-
-def stored_bytes(arguments: object) -> int:
-    """As the engine writes them, with a lone surrogate escaped."""
-    text = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
-    return len(text.encode(errors="backslashreplace"))
-
-
-def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutput:
-    return {
-        "hookSpecificOutput": {
-            "hookEventName": "PreToolUse",
-            "permissionDecision": decision,
-            "permissionDecisionReason": reason,
-        }
-    }
-
-
-def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
-    return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
-
-
 # --- Translation ---
 
 CLIP_CHARS = 2000
@@ -1558,6 +896,820 @@ def login_limit(resets_at: int | None) -> str:
         f"The server's Claude login is at its usage limit{until}. "
         "Give the server an ANTHROPIC_API_KEY."
     )
+
+
+# --- Approvals ---
+# The whole life of one:
+#
+# 1. In approve mode, `decide` defers a call. The engine ends the turn without running it, and
+#    writes it in the transcript. No process waits for the person's answer.
+# 2. `Approvals.answer` turns the next request into a `YesOrNo`, which travels in its `Job`.
+# 3. Before the job reaches an engine, `Approvals.spend` creates the call's receipt. Only one
+#    request can create that file, on whichever replica, and a yes that cannot goes no further.
+# 4. For a yes, and only then, a new engine is told to take up the deferred call.
+# 5. That engine asks its `CallGuard`, which lets that one call through and forgets the yes.
+
+ANSWER_TOOL = "StructuredOutput"  # the engine's own, for an answer that fits a schema
+CHANGE_NOTHING = ("Read", "Glob", "Grep", ANSWER_TOOL)
+ONLY_PLANS = (
+    "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer."
+)
+MAX_DEFERRED_BYTES = 1_040_000  # after a yes, the engine finds a call only in a file's last 1 MiB
+TOO_LARGE_TO_DEFER = "This call is over 1 MB, which is too large to be approved. Make it smaller."
+
+
+@dataclass(frozen=True)
+class YesOrNo:
+    """A person's answer to a deferred call."""
+
+    session_id: str
+    call: Approval
+    yes: bool
+
+
+def approved_call(job: Job | None) -> Approval | None:
+    return job.answer.call if job and job.answer and job.answer.yes else None
+
+
+class Approvals:
+    """Which deferred calls have been answered. Each has a receipt: a file that says yes or no."""
+
+    def __init__(self, store: TranscriptStore) -> None:
+        self._store = store
+
+    def pending(self, session_id: str, stored: Stored) -> Approval | None:
+        call = stored.deferred_call
+        return call if call and self._read_receipt(session_id, call) is None else None
+
+    def answer(self, session_id: str, stored: Stored, approval_id: str | None) -> YesOrNo | None:
+        """What a request means for the deferred call: its id is a yes, and a message is a no."""
+        if approval_id is not None:
+            call = self.pending(session_id, stored)
+            if call is None or call["approval_id"] != approval_id:
+                raise Failure("stale_approval")
+            return YesOrNo(session_id, call, yes=True)
+        call = stored.deferred_call
+        # If an earlier no failed before the model heard it, this message says it again.
+        if call and self._read_receipt(session_id, call) in (None, "no"):
+            return YesOrNo(session_id, call, yes=False)
+        return None
+
+    def spend(self, answer: YesOrNo) -> None:
+        """Fails if the call has been answered already, unless both answers are no."""
+        receipt = self._receipt(answer.session_id, answer.call)
+        receipt.parent.mkdir(exist_ok=True)
+        try:
+            with receipt.open("x") as file:
+                file.write("yes" if answer.yes else "no")
+        except FileExistsError:
+            if answer.yes or self._read_receipt(answer.session_id, answer.call) != "no":
+                raise Failure("stale_approval") from None
+
+    def _read_receipt(self, session_id: str, call: Approval) -> str | None:
+        try:
+            return self._receipt(session_id, call).read_text(errors="replace")
+        except FileNotFoundError:
+            return None
+
+    def _receipt(self, session_id: str, call: Approval) -> Path:
+        name = quote(call["approval_id"], safe="")
+        return self._store.side_folder(session_id) / f"answered-{name}"
+
+
+class CallGuard:
+    """An engine asks its guard before every tool call, and blocks the call if the guard fails."""
+
+    def __init__(self, first_job: Job | None) -> None:
+        self._unused_yes = approved_call(first_job)  # nothing sets this again
+        self._job: Job | None = None  # None between turns, so that no mode outlasts its turn
+        self._session_id = ""
+        self._first_turn_began = asyncio.Event()
+
+    @property
+    def awaits_approved_call(self) -> bool:
+        """Whether its engine was started for a yes, in a turn that has yet to begin."""
+        return self._unused_yes is not None and not self._first_turn_began.is_set()
+
+    def variables(self) -> dict[str, str]:
+        # Left to itself, a resumed engine takes up a deferred call whether it had a yes or a no.
+        return {"CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME": "0" if self._unused_yes else "1"}
+
+    def begin(self, job: Job, session_id: str) -> None:
+        self._job = job
+        self._session_id = session_id
+        self._first_turn_began.set()
+
+    def end(self) -> None:
+        self._job = None
+
+    async def on_call(self, call: Any, tool_id: str | None, _: object) -> sdk.HookJSONOutput:
+        # An engine asks about an approved call while it is still starting.
+        await self._first_turn_began.wait()
+        try:
+            return await self._rule_on(tool_id, call["tool_name"], call["tool_input"])
+        except Exception as error:
+            log_bug(error)
+            raise
+
+    async def _rule_on(
+        self, tool_id: str | None, tool_name: str, arguments: object
+    ) -> sdk.HookJSONOutput:
+        job = self._job
+        yes = self._unused_yes
+        self._unused_yes = None
+        if job is None:
+            return verdict("deny", "Nobody asked for this call.")
+        if yes is not None:
+            if tool_id != yes["tool_id"]:
+                return verdict("deny", "This is not the call that was approved.")
+        elif job.answer and tool_id == job.answer.call["tool_id"]:
+            return verdict("deny", "This call has had a no, or has run already.")
+        elif objection := decide(job.mode, tool_name, arguments):
+            return objection
+        if tool_name not in CHANGE_NOTHING:
+            await job.before_change(self._session_id)
+        if self._job is None:
+            return verdict("deny", "The turn was stopped.")
+        return {}  # no objection; an explicit "allow" would let a tool out of the workspace
+
+
+def decide(mode: Mode, tool_name: str, arguments: object) -> sdk.HookJSONOutput | None:
+    """The objection to a call that has no yes, if there is one."""
+    if too_deep(arguments):
+        return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
+    if mode == "auto" or tool_name in CHANGE_NOTHING:
+        return None
+    if mode == "plan":
+        return verdict("deny", ONLY_PLANS)
+    if stored_bytes(arguments) > MAX_DEFERRED_BYTES:
+        return verdict("deny", TOO_LARGE_TO_DEFER)
+    return verdict("defer", "The user is asked first.")
+
+
+def stored_bytes(arguments: object) -> int:
+    """As the engine writes them, with a lone surrogate escaped."""
+    text = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
+    return len(text.encode(errors="backslashreplace"))
+
+
+def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutput:
+    return {
+        "hookSpecificOutput": {
+            "hookEventName": "PreToolUse",
+            "permissionDecision": decision,
+            "permissionDecisionReason": reason,
+        }
+    }
+
+
+def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
+    return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
+
+
+# --- The pool ---
+
+POLL_SECONDS = 0.005  # while waiting for an engine to leave
+LULL_SECONDS = 0.1  # starting an engine this soon after a turn began would slow its first text
+TEND_SECONDS = 0.25
+LONGEST_BACKOFF_SECONDS = 30
+CANNOT_START = "The agent's engine cannot start. The server's log has the cause."
+
+
+class Pool:
+    """Runs turns on engines that are already warm.
+
+    An engine stays with its conversation until it has been idle for `idle_seconds`. Below the cap
+    of `most` engines, `warm` blank ones are kept ready, and a turn that finds none to suit it
+    starts one. At the cap the longest idle gives way: it is cleared for a new conversation, or
+    closed for a resumed one.
+    """
+
+    def __init__(self, config: EngineConfig, warm: int, most: int, idle_seconds: float) -> None:
+        self.config = config
+        self.store = TranscriptStore(config.workspace)
+        self.idle: dict[Engine, float] = {}  # since when, with the longest idle first
+        self.problem: str | None = None
+        self._fonts = FontCache(config.temp_root)
+        self._warm = warm
+        self._most = most
+        self._idle_seconds = idle_seconds
+        self._all: set[Engine] = set()  # until their processes are gone
+        self._closing: set[asyncio.Task[None]] = set()
+        self._turn_ended = asyncio.Event()
+        self._last_turn_began = 0.0
+        # If a burst's engines all started at once, none would be ready until nearly all were.
+        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+
+    async def run(self, job: Job, translation: Translation) -> None:
+        """Run one turn, to its result or to a `Failure`. Cancelling this stops the agent."""
+        self._last_turn_began = time.monotonic()
+        engine = self._take_idle(job) or await self._add_when_room(job)
+        while not await self._try_on(engine, job, translation):
+            engine = await self._add_when_room(job)
+
+    async def _try_on(self, engine: Engine, job: Job, translation: Translation) -> bool:
+        """False if the turn has not begun and needs another engine."""
+        was_idle = engine.started
+        reusable = False
+        try:
+            if not was_idle:
+                await self._start(engine)
+            elif job.session_id is None and not engine.blank:
+                await engine.clear()
+            await engine.ask(job, translation, STUCK_SECONDS if was_idle else None)
+            if engine.has_drawn_a_chart():
+                self._fonts.build_if_missing()
+            reusable = translation.failure is None and engine.reusable()
+            return True
+        except TotalsMoved:
+            engine.abandon()
+            return False
+        except ENGINE_FAULTS as error:
+            if translation.has_begun or not was_idle:  # a second try could repeat its calls
+                raise Failure("engine_failed", detail=repr(error)) from None
+            warn("engine_replaced", repr(error))  # it died or froze while it was idle
+            engine.abandon()
+            return False
+        finally:
+            if reusable and self._warm:
+                self._make_idle(engine)
+            else:
+                await self._retire_and_wait(engine)
+            self._turn_ended.set()
+
+    def _take_idle(self, job: Job) -> Engine | None:
+        while engine := self._suitable(job):
+            if engine.fit():
+                del self.idle[engine]
+                return engine
+            self._retire(engine)
+        return None
+
+    def _suitable(self, job: Job) -> Engine | None:
+        if job.start_options != DEFAULT_START or approved_call(job):
+            return None  # an engine takes a schema, a budget or a yes only as it starts
+        if job.session_id:
+            return self._idle_in(job.session_id)
+        for engine in self.idle:
+            if engine.blank:
+                return engine
+        return self._longest_idle() if self._at_cap() else None
+
+    async def _add_when_room(self, job: Job) -> Engine:
+        if job.session_id:
+            await self.release(job.session_id)
+        while self._at_cap():
+            if engine := self._longest_idle():
+                await self._retire_and_wait(engine)
+            else:
+                await asyncio.sleep(POLL_SECONDS)
+        return self._add(job)
+
+    async def _start(self, engine: Engine) -> None:
+        try:
+            async with self._starts:
+                await engine.start()
+        except Exception:
+            # Otherwise one conversation or one schema may be at fault, and not the server.
+            if engine.blank and engine.start_options == DEFAULT_START:
+                self.problem = CANNOT_START
+            raise
+        self.problem = None
+
+    async def look_up(self, session_id: str) -> Stored | None:
+        """What a follow-up must know, or None if this workspace has no such conversation."""
+        engine = self._idle_in(session_id)
+        if engine and not engine.ended_on_deferred_call:
+            return NOTHING_PENDING  # the engine knows that, so the transcript need not be read
+        return await asyncio.to_thread(self.store.read, session_id)
+
+    async def release(self, session_id: str) -> None:
+        """Wait until no engine is in that conversation, since one writes to it as it leaves."""
+        for engine in list(self.idle):
+            if engine.session_id == session_id:
+                self._retire(engine)
+        while any(engine.session_id == session_id for engine in self._all):
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _idle_in(self, session_id: str) -> Engine | None:
+        for engine in self.idle:
+            if engine.session_id == session_id and engine.up_to_date():
+                return engine
+        return None
+
+    def _longest_idle(self) -> Engine | None:
+        return next(iter(self.idle), None)
+
+    def _at_cap(self) -> bool:
+        return len(self._all) >= self._most
+
+    def _add(self, job: Job | None = None) -> Engine:
+        engine = Engine(self.config, self.store, job)
+        self._all.add(engine)
+        return engine
+
+    def _make_idle(self, engine: Engine) -> None:
+        self.idle[engine] = time.monotonic()
+
+    def _retire(self, engine: Engine) -> asyncio.Task[None]:
+        self.idle.pop(engine, None)
+        closing = asyncio.create_task(engine.close())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.remove)
+        closing.add_done_callback(lambda _: self._all.remove(engine))
+        return closing
+
+    async def _retire_and_wait(self, engine: Engine) -> None:
+        await asyncio.wait([self._retire(engine)])  # a bare await would pass a cancellation on
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        # A killed server leaves its own behind.
+        await asyncio.to_thread(remove_temp_root, self.config.temp_root)
+        tending = asyncio.create_task(self._tend())
+        try:
+            yield
+        finally:
+            tending.cancel()
+            await asyncio.wait([tending])
+            for engine in list(self.idle):
+                self._retire(engine)
+            await asyncio.gather(*self._closing)
+            await self._fonts.built()
+            remove_temp_root(self.config.temp_root)
+
+    async def _tend(self) -> None:
+        """Between turns, retire the engines that are not needed and keep blank ones ready."""
+        backoff = 1
+        while True:
+            self._turn_ended.clear()
+            self._retire_unwanted()
+            try:
+                while engine := self._next_to_make_blank():
+                    await self._make_blank(engine)
+                    backoff = 1
+            except Exception as error:
+                fields = {"detail": repr(error), "retry_in_s": backoff}
+                is_bug = not isinstance(error, ENGINE_FAULTS)
+                log.error("engine_not_ready", exc_info=is_bug, extra={"fields": fields})
+                await asyncio.sleep(backoff)
+                backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TEND_SECONDS):
+                    await self._turn_ended.wait()
+
+    def _retire_unwanted(self) -> None:
+        for engine, since in list(self.idle.items()):
+            expired = not engine.blank and time.monotonic() - since > self._idle_seconds
+            if expired or not self._warm or not engine.fit():
+                self._retire(engine)
+
+    def _next_to_make_blank(self) -> Engine | None:
+        blanks = sum(engine.blank for engine in self.idle)
+        if self._at_cap():
+            if blanks or len(self.idle) < 2:  # the latest conversation keeps its engine
+                return None
+            engine = next(iter(self.idle))
+            del self.idle[engine]
+            return engine
+        wanted = blanks < self._warm or self.problem is not None
+        in_a_lull = time.monotonic() - self._last_turn_began > LULL_SECONDS
+        none_starting = all(engine.started for engine in self._all)
+        if wanted and in_a_lull and none_starting and self.config.workspace.is_dir():
+            return self._add()
+        return None
+
+    async def _make_blank(self, engine: Engine) -> None:
+        try:
+            if not engine.started:
+                await self._start(engine)
+            await engine.clear()  # a new one too, or its first turn would pay for loading code
+        except BaseException:
+            self._retire(engine)
+            raise
+        self._make_idle(engine)
+
+
+# --- One engine ---
+
+STUCK_SECONDS = 10  # a warm engine begins a turn or a clear in milliseconds, unless it is stuck
+TRANSCRIPT_LAG_SECONDS = 0.2  # the engine writes its transcript a moment after it speaks
+TURNS_PER_ENGINE = 100  # an engine's memory grows with use
+
+
+class EngineError(Exception):
+    """The engine misbehaved in a way that the SDK does not notice."""
+
+
+class TotalsMoved(Exception):
+    """Another replica's engine left the conversation, and wrote its totals, as this one started.
+
+    Nothing says which totals this one counts on from, so it could bill a turn for them all.
+    """
+
+
+ENGINE_FAULTS = (SdkError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
+
+
+@dataclass
+class Conversation:
+    """What an engine knows of the conversation that it is in. A clear begins a new one."""
+
+    session_id: str
+    blank: bool  # nothing has been said in it
+    totals: Totals = field(default_factory=lambda: Totals())
+    spent_usd: float = 0.0  # on this engine, which is what its budget counts
+    stored_size: int | None = None  # of the transcript, when this engine last knew all of it
+    ended_on_deferred_call: bool = False
+
+
+class Engine:
+    """An agent and the conversation that it is in. Its one owner is a turn, or the pool."""
+
+    def __init__(self, config: EngineConfig, store: TranscriptStore, first_job: Job | None) -> None:
+        resumed_id = first_job.session_id if first_job else None
+        self.start_options = first_job.start_options if first_job else DEFAULT_START
+        self.started = False
+        self._config = config
+        self._store = store
+        self._workspace_identity = folder_identity(config.workspace)
+        self._conversation = Conversation(resumed_id or str(uuid.uuid4()), blank=not resumed_id)
+        self._guard = CallGuard(first_job)
+        self._turns = 0
+        self._mode: Mode = "auto"  # of its latest turn
+        # None while it is at rest. Otherwise `close` interrupts it, and gives this what it says.
+        self._on_last_message: Callable[[sdk.Message], None] | None = None
+        scratch = Scratch(config, self.session_id)
+        options = engine_options(
+            config, self.start_options, scratch, self._guard, self._after_compaction
+        )
+        if resumed_id:
+            options = replace(options, resume=resumed_id)
+        else:
+            options = replace(options, session_id=self.session_id)
+        self._process = Process(options, scratch)
+
+    @property
+    def session_id(self) -> str:
+        return self._conversation.session_id
+
+    @property
+    def blank(self) -> bool:
+        return self._conversation.blank
+
+    @property
+    def ended_on_deferred_call(self) -> bool:
+        return self._conversation.ended_on_deferred_call
+
+    async def ask(self, job: Job, translation: Translation, begin_seconds: float | None) -> None:
+        def on_last_message(message: sdk.Message) -> None:
+            for event in translation.feed_stopped(message):
+                job.emit(event)
+
+        self._on_last_message = on_last_message
+        self._conversation.blank = False
+        self._mode = job.mode
+        translation.count_from(self._conversation.totals)
+        async with asyncio.timeout(begin_seconds) as limit_to_begin:
+            await self._send(job, translation)
+            await self._relay(job, translation, limit_to_begin)
+        if translation.cost is not None:  # it has given its result, so it is at rest
+            self._finish_turn(translation, translation.cost)
+        if translation.failure is None:
+            await self._confirm_stored(translation.last_message_id)
+            check_answered(job, translation)
+
+    async def _send(self, job: Job, translation: Translation) -> None:
+        call = approved_call(job)
+        if call and not self._process.info.get("resumes_deferred_tool"):
+            raise EngineError("It did not find the approved call, and would wait for ever.")
+        self._guard.begin(job, self.session_id)
+        if call:
+            for event in translation.take_up(self.session_id, call):
+                job.emit(event)
+        elif job.prompt is not None:
+            await self._process.client.query(as_text(job.prompt, note_for(job, self.session_id)))
+
+    async def _after_compaction(self, *_: object) -> sdk.HookJSONOutput:
+        """The summary has taken the place of the question, and of the note that followed it."""
+        note = instructions(self.session_id, self._mode)
+        return {"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": note}}
+
+    async def _relay(
+        self, job: Job, translation: Translation, limit_to_begin: asyncio.Timeout
+    ) -> None:
+        """Emit the events of each message, until the turn has succeeded or failed."""
+        async for message in self._process.client.receive_response():
+            if isinstance(message, sdk.SystemMessage) and message.data.get("error_status") == 429:
+                translation.diagnose(await self._latest_api_error())
+            for event in translation.feed(message):
+                job.emit(event)
+                if event["type"] == "session_start":
+                    limit_to_begin.reschedule(None)
+            if translation.decided:
+                return
+        raise EngineError("It exited in mid-turn.")
+
+    async def _latest_api_error(self) -> str:
+        """A spend limit and a passing rush are both a 429. Only the transcript tells them apart."""
+        await asyncio.sleep(TRANSCRIPT_LAG_SECONDS)
+        return self._store.api_error(self.session_id, after=self._conversation.stored_size or 0)
+
+    def _finish_turn(self, translation: Translation, cost: float) -> None:
+        self._on_last_message = None
+        self._guard.end()
+        self._turns += 1
+        self._conversation.totals = translation.totals
+        self._conversation.spent_usd += cost
+        self._conversation.ended_on_deferred_call = translation.approval is not None
+
+    async def _confirm_stored(self, last_message_id: str | None) -> None:
+        """An engine that cannot write its transcript says nothing, and does not try again."""
+        size_before = self._conversation.stored_size or 0
+        for pause in (0, TRANSCRIPT_LAG_SECONDS):
+            await asyncio.sleep(pause)
+            size = await asyncio.to_thread(
+                self._store.size_if_turn_stored, self.session_id, size_before, last_message_id
+            )
+            if size:
+                self._conversation.stored_size = size
+                return
+        raise Failure("disk_full", NOT_STORED)
+
+    async def start(self) -> None:
+        if self._guard.awaits_approved_call:
+            await asyncio.to_thread(self._store.bring_forward, self.session_id)
+        if not self.blank:
+            self._conversation.totals = await self._stored_totals()
+            self._conversation.stored_size = self._store.size(self.session_id)
+        await self._process.start()
+        if not self.blank and await self._stored_totals() != self._conversation.totals:
+            raise TotalsMoved
+        self.started = True
+
+    async def _stored_totals(self) -> Totals:
+        return await asyncio.to_thread(self._store.totals, self.session_id)
+
+    async def clear(self) -> None:
+        """Leave the conversation, which stays on disk, for a new one."""
+        old_id = self.session_id
+
+        def on_message(message: sdk.Message) -> None:
+            if isinstance(message, sdk.ResultMessage) and message.session_id != old_id:
+                self._tidy()
+                self._conversation = Conversation(message.session_id, blank=True)
+
+        self._on_last_message = on_message  # or a cancellation would leave an empty transcript
+        async with asyncio.timeout(STUCK_SECONDS):
+            await self._process.client.query("/clear")
+            async for message in self._process.client.receive_response():
+                on_message(message)
+        self._on_last_message = None
+        if self.session_id == old_id:
+            raise EngineError("It did not leave its conversation.")
+        await self._process.scratch.empty_for_commands()
+
+    async def close(self) -> None:
+        self._guard.end()
+        # One that awaits an approved call has no turn to interrupt yet, and would begin a paid one.
+        await self._process.close(self._on_last_message, kill=self._guard.awaits_approved_call)
+        self._tidy()
+
+    def abandon(self) -> None:
+        """Kill it, or it could wake, read the prompt, and run the turn a second time."""
+        self._on_last_message = None
+        self._process.kill()
+
+    def _tidy(self) -> None:
+        self._process.scratch.tidy_after(self.session_id)
+        self._store.delete_if_empty(self.session_id)
+
+    def has_drawn_a_chart(self) -> bool:
+        return self._process.scratch.has_font_cache()
+
+    def reusable(self) -> bool:
+        """Whether it may serve another turn. A follow-up is promised half of the budget."""
+        return (
+            self.start_options == DEFAULT_START
+            and self._turns < TURNS_PER_ENGINE
+            and self._conversation.spent_usd <= self._config.max_budget_usd / 2
+        )
+
+    def fit(self) -> bool:
+        """Whether it can still run commands, in the folder that is now at the workspace's path."""
+        same_workspace = self._workspace_identity == folder_identity(self._config.workspace)
+        return same_workspace and self._process.fit()
+
+    def up_to_date(self) -> bool:
+        """An engine does not see the turns that another replica adds to its conversation."""
+        known_size = self._conversation.stored_size
+        return known_size is not None and known_size == self._store.size(self.session_id)
+
+
+def check_answered(job: Job, translation: Translation) -> None:
+    """The engine reports success even if the model never gave the answer that was asked for."""
+    if translation.approval:
+        return
+    if job.start_options.schema:
+        if translation.output is None:
+            raise Failure("bad_output")
+        return
+    # A call may have done all that was asked, but a plan has to be written.
+    needs_words = job.mode == "plan" or not translation.made_a_call
+    if needs_words and not translation.reply.strip():
+        raise Failure("no_answer")
+
+
+def note_for(job: Job, session_id: str) -> str:
+    """It follows the question. In the system prompt, it would defeat the model's prompt cache."""
+    note = instructions(session_id, job.mode)
+    if job.answer and not job.answer.yes:
+        tool_name = job.answer.call["tool_name"]
+        note += f" The user said no to your last {tool_name} call, and it did not run."
+    return f"<system-reminder>{note}</system-reminder>"
+
+
+def instructions(session_id: str, mode: Mode) -> str:
+    text = (
+        f"Your folder is out/{session_id}/. "
+        "Save new files there, after `mkdir -p`, unless asked for another place."
+    )
+    if mode == "plan":
+        text += (
+            " For this message only, change nothing: "
+            "use only Read, Glob and Grep, and answer with a short plan."
+        )
+    return text
+
+
+async def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
+    blocks = [{"type": "text", "text": text} for text in texts]
+    yield {
+        "type": "user",
+        "message": {"role": "user", "content": blocks},
+        # Or "/clear" would run as a command, and "@path" would send that file to the model.
+        "client_composed": True,
+    }
+
+
+def folder_identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISDIR(status.st_mode) else None
+
+
+# --- Options ---
+
+KIT = Path(__file__).resolve().with_name("analyst_kit")  # what only commands run or read
+BRIEF = (KIT / "brief.txt").read_text("utf-8").strip()
+# The permission rule that each tool needs. Reading the workspace needs none, and must be given
+# none: a bare "Read" or "Write" would open the whole disk.
+TOOL_RULES = {
+    "Read": None,
+    "Glob": None,
+    "Grep": None,
+    "Bash": "Bash",
+    "Write": "Edit(./**)",
+    "Edit": "Edit(./**)",
+    "NotebookEdit": "Edit(./**)",
+    "WebFetch": "WebFetch",
+    "WebSearch": "WebSearch",
+}
+# The operator's own values win over these.
+ENGINE_DEFAULTS = {
+    # About 35 s of waiting. The engine's own ten retries take three minutes.
+    "CLAUDE_CODE_MAX_RETRIES": "6",
+    # No telemetry, and no remote flags that change its behaviour.
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    # The most that it allows. A failing command's last lines are lost past this.
+    "BASH_MAX_OUTPUT_LENGTH": "150000",
+    # Or a script that times out loses what it printed.
+    "PYTHONUNBUFFERED": "1",
+    # Collecting garbage on a timer as well costs an eighth of a turn's CPU, and slows follow-ups.
+    "BUN_GC_TIMER_DISABLE": "1",
+    # An idle engine that gives its memory back takes a tenth longer to answer.
+    "MIMALLOC_PURGE_DELAY": "-1",
+}
+ENGINE_VARIABLES = {
+    # The engine inherits our environment, and Bash inherits the engine's.
+    "ANALYST_TOKEN": "",
+    # Or after a cd, Write is confined to that folder.
+    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
+    # Or one conversation's notes reach the next.
+    "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
+    # Or a turn can end twice.
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
+    # Or a refused answer is streamed twice.
+    "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",
+    # Or another model's answer is joined to a refused one.
+    "CLAUDE_CODE_DISABLE_REFUSAL_FALLBACK": "1",
+    # Or it runs git, unconfined, on a repository that a command can plant.
+    "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",
+    # The agent has no use for these three, and each clear would load them again.
+    "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": "1",
+    "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",
+    "CLAUDE_AGENT_SDK_DISABLE_BUILTIN_AGENTS": "1",
+}
+UNUSED_PLUGINS = ("agents-md", "plugin-authoring", "verbs")
+# For a cloud provider, the engine maps an older model by its dated name only.
+DATED_NAMES = {
+    "claude-haiku-4-5": "claude-haiku-4-5-20251001",
+    "claude-sonnet-4-5": "claude-sonnet-4-5-20250929",
+    "claude-opus-4-5": "claude-opus-4-5-20251101",
+}
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """What every engine is started with."""
+
+    workspace: Path
+    model: str
+    tools: tuple[str, ...]
+    system_prompt: str
+    max_steps: int
+    max_budget_usd: float
+    wall: Wall | None
+    temp_root: Path
+
+
+def engine_options(
+    config: EngineConfig,
+    start: StartOptions,
+    scratch: Scratch,
+    guard: CallGuard,
+    after_compaction: sdk.HookCallback,
+) -> sdk.ClaudeAgentOptions:
+    # The model is told of this path, and Write refuses one that leads through a link.
+    workspace = os.path.realpath(config.workspace)
+    rules = {TOOL_RULES[tool] for tool in config.tools}
+    before_each_call = sdk.HookMatcher(hooks=[guard.on_call], timeout=3600, on_failure="block")
+    hooks: dict[Any, list[sdk.HookMatcher]] = {
+        "PreToolUse": [before_each_call],
+        # The SDK passes this name on, though its `HookEvent` lacks it.
+        "SessionStart": [sdk.HookMatcher("compact", [after_compaction])],
+    }
+    return sdk.ClaudeAgentOptions(
+        cwd=workspace,
+        # The note on bubblewrap (see `Scratch`) has a list of paths that is cut short. One more
+        # path pushes the engine's first session id off its end, so the note is the same for all.
+        add_dirs=[workspace],
+        model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
+        # A snapshot would double each transcript, and hold old conversations to an old prompt.
+        system_prompt={"type": "custom", "prompt": config.system_prompt, "snapshot": False},
+        tools=list(config.tools),
+        allowed_tools=sorted(filter(None, rules)),
+        # bypassPermissions refuses to run as root, and would confine nothing.
+        permission_mode="dontAsk",
+        # Or hooks and a CLAUDE.md that one request writes would take effect in the next.
+        setting_sources=[],
+        strict_mcp_config=True,
+        extra_args={
+            "safe-mode": None,  # no search for skills, plugins or styles either
+            "thinking-display": "summarized",  # or thinking is billed, but comes back empty
+        },
+        settings=json.dumps(engine_settings()),
+        sandbox=scratch.sandbox(),
+        hooks=hooks,
+        max_turns=config.max_steps,
+        max_budget_usd=start.budget_usd or config.max_budget_usd,
+        output_format=start.schema and {"type": "json_schema", "schema": start.schema},
+        include_partial_messages=True,
+        max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
+        env=engine_variables() | scratch.variables() | guard.variables(),
+    )
+
+
+def engine_variables() -> dict[str, str]:
+    variables = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()}
+    variables |= ENGINE_VARIABLES
+    our_python = os.path.dirname(sys.executable)  # first, because it is the one that has pandas
+    variables["PATH"] = os.pathsep.join([our_python, *os.get_exec_path()])
+    # `Scratch` moves MPLCONFIGDIR, where matplotlib would have found the operator's chart style.
+    style = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR")
+    variables["MATPLOTLIBRC"] = os.path.abspath(style or Path.home() / ".config/matplotlib")
+    if "CLAUDE_CONFIG_DIR" in os.environ:
+        # The engine would look for a relative path in the workspace.
+        variables["CLAUDE_CONFIG_DIR"] = str(config_dir())
+    return variables
+
+
+def engine_settings() -> dict[str, object]:
+    config_pattern = re.sub(r"[][()?\\]", "*", str(config_dir()))  # these have meanings in a rule
+    return {
+        # Or another Claude session on this machine could start a turn.
+        "crossSessionInbound": "refuse",
+        "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in UNUSED_PLUGINS},
+        # Or the file tools could read every stored conversation of the workspace.
+        "permissions": {"deny": [f"Read(/{config_pattern}/**)"]},
+    }
+
+
+def on_cloud() -> bool:
+    flags = (os.environ.get(f"CLAUDE_CODE_USE_{name}", "") for name in ("BEDROCK", "VERTEX"))
+    return any(flag.strip().lower() in ("1", "true", "yes", "on") for flag in flags)
 
 
 # --- Stored conversations ---
@@ -2257,158 +2409,6 @@ def remove_tree(path: Path) -> None:
             complaint_of(["chmod", "-R", "u+rwx", str(path)])
         if os.path.lexists(path):
             complaint_of(["rm", "-rf", str(path)])
-
-
-# --- Options ---
-
-KIT = Path(__file__).resolve().with_name("analyst_kit")  # what only commands run or read
-BRIEF = (KIT / "brief.txt").read_text("utf-8").strip()
-# The permission rule that each tool needs. Reading the workspace needs none, and must be given
-# none: a bare "Read" or "Write" would open the whole disk.
-TOOL_RULES = {
-    "Read": None,
-    "Glob": None,
-    "Grep": None,
-    "Bash": "Bash",
-    "Write": "Edit(./**)",
-    "Edit": "Edit(./**)",
-    "NotebookEdit": "Edit(./**)",
-    "WebFetch": "WebFetch",
-    "WebSearch": "WebSearch",
-}
-# The operator's own values win over these.
-ENGINE_DEFAULTS = {
-    # About 35 s of waiting. The engine's own ten retries take three minutes.
-    "CLAUDE_CODE_MAX_RETRIES": "6",
-    # No telemetry, and no remote flags that change its behaviour.
-    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-    # The most that it allows. A failing command's last lines are lost past this.
-    "BASH_MAX_OUTPUT_LENGTH": "150000",
-    # Or a script that times out loses what it printed.
-    "PYTHONUNBUFFERED": "1",
-    # Collecting garbage on a timer as well costs an eighth of a turn's CPU, and slows follow-ups.
-    "BUN_GC_TIMER_DISABLE": "1",
-    # An idle engine that gives its memory back takes a tenth longer to answer.
-    "MIMALLOC_PURGE_DELAY": "-1",
-}
-ENGINE_VARIABLES = {
-    # The engine inherits our environment, and Bash inherits the engine's.
-    "ANALYST_TOKEN": "",
-    # Or after a cd, Write is confined to that folder.
-    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
-    # Or one conversation's notes reach the next.
-    "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
-    # Or a turn can end twice.
-    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
-    # Or a refused answer is streamed twice.
-    "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",
-    # Or another model's answer is joined to a refused one.
-    "CLAUDE_CODE_DISABLE_REFUSAL_FALLBACK": "1",
-    # Or it runs git, unconfined, on a repository that a command can plant.
-    "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",
-    # The agent has no use for these three, and each clear would load them again.
-    "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": "1",
-    "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",
-    "CLAUDE_AGENT_SDK_DISABLE_BUILTIN_AGENTS": "1",
-}
-UNUSED_PLUGINS = ("agents-md", "plugin-authoring", "verbs")
-# For a cloud provider, the engine maps an older model by its dated name only.
-DATED_NAMES = {
-    "claude-haiku-4-5": "claude-haiku-4-5-20251001",
-    "claude-sonnet-4-5": "claude-sonnet-4-5-20250929",
-    "claude-opus-4-5": "claude-opus-4-5-20251101",
-}
-
-
-@dataclass(frozen=True)
-class EngineConfig:
-    """What every engine is started with."""
-
-    workspace: Path
-    model: str
-    tools: tuple[str, ...]
-    system_prompt: str
-    max_steps: int
-    max_budget_usd: float
-    wall: Wall | None
-    temp_root: Path
-
-
-def engine_options(
-    config: EngineConfig,
-    start: StartOptions,
-    scratch: Scratch,
-    guard: CallGuard,
-    after_compaction: sdk.HookCallback,
-) -> sdk.ClaudeAgentOptions:
-    # The model is told of this path, and Write refuses one that leads through a link.
-    workspace = os.path.realpath(config.workspace)
-    rules = {TOOL_RULES[tool] for tool in config.tools}
-    before_each_call = sdk.HookMatcher(hooks=[guard.on_call], timeout=3600, on_failure="block")
-    hooks: dict[Any, list[sdk.HookMatcher]] = {
-        "PreToolUse": [before_each_call],
-        # The SDK passes this name on, though its `HookEvent` lacks it.
-        "SessionStart": [sdk.HookMatcher("compact", [after_compaction])],
-    }
-    return sdk.ClaudeAgentOptions(
-        cwd=workspace,
-        # The note on bubblewrap (see `Scratch`) has a list of paths that is cut short. One more
-        # path pushes the engine's first session id off its end, so the note is the same for all.
-        add_dirs=[workspace],
-        model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
-        # A snapshot would double each transcript, and hold old conversations to an old prompt.
-        system_prompt={"type": "custom", "prompt": config.system_prompt, "snapshot": False},
-        tools=list(config.tools),
-        allowed_tools=sorted(filter(None, rules)),
-        # bypassPermissions refuses to run as root, and would confine nothing.
-        permission_mode="dontAsk",
-        # Or hooks and a CLAUDE.md that one request writes would take effect in the next.
-        setting_sources=[],
-        strict_mcp_config=True,
-        extra_args={
-            "safe-mode": None,  # no search for skills, plugins or styles either
-            "thinking-display": "summarized",  # or thinking is billed, but comes back empty
-        },
-        settings=json.dumps(engine_settings()),
-        sandbox=scratch.sandbox(),
-        hooks=hooks,
-        max_turns=config.max_steps,
-        max_budget_usd=start.budget_usd or config.max_budget_usd,
-        output_format=start.schema and {"type": "json_schema", "schema": start.schema},
-        include_partial_messages=True,
-        max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
-        env=engine_variables() | scratch.variables() | guard.variables(),
-    )
-
-
-def engine_variables() -> dict[str, str]:
-    variables = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()}
-    variables |= ENGINE_VARIABLES
-    our_python = os.path.dirname(sys.executable)  # first, because it is the one that has pandas
-    variables["PATH"] = os.pathsep.join([our_python, *os.get_exec_path()])
-    # `Scratch` moves MPLCONFIGDIR, where matplotlib would have found the operator's chart style.
-    style = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR")
-    variables["MATPLOTLIBRC"] = os.path.abspath(style or Path.home() / ".config/matplotlib")
-    if "CLAUDE_CONFIG_DIR" in os.environ:
-        # The engine would look for a relative path in the workspace.
-        variables["CLAUDE_CONFIG_DIR"] = str(config_dir())
-    return variables
-
-
-def engine_settings() -> dict[str, object]:
-    config_pattern = re.sub(r"[][()?\\]", "*", str(config_dir()))  # these have meanings in a rule
-    return {
-        # Or another Claude session on this machine could start a turn.
-        "crossSessionInbound": "refuse",
-        "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in UNUSED_PLUGINS},
-        # Or the file tools could read every stored conversation of the workspace.
-        "permissions": {"deny": [f"Read(/{config_pattern}/**)"]},
-    }
-
-
-def on_cloud() -> bool:
-    flags = (os.environ.get(f"CLAUDE_CODE_USE_{name}", "") for name in ("BEDROCK", "VERTEX"))
-    return any(flag.strip().lower() in ("1", "true", "yes", "on") for flag in flags)
 
 
 # --- Walls ---
