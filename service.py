@@ -3,7 +3,7 @@
 Its sections, in order:
 
 POST /chat              where a request comes in, and how it is answered
-Turns                   who may begin one, and `Turn`, which runs it to its one ending
+Scheduler                   who may begin one, and `RunningTurn`, which runs it to its one ending
 A turn's events         what its readers read
 The record              every turn on disk: finding one, keys, and the lock between replicas
 A turn's file           writing it, reading it and following it
@@ -99,7 +99,7 @@ def routes() -> list[Route]:
         Route("/sessions/", list_sessions),
         Route("/sessions/{session_id}", Session),
         Route("/sessions/{session_id}/events", rejoin),
-        Route("/sessions/{session_id}/stop", stop, methods=["POST"]),
+        Route("/sessions/{session_id}/stop", stop_turn, methods=["POST"]),
         Route("/", usage),
         Route("/healthz", health),
         Route("/files", list_files),
@@ -117,7 +117,7 @@ BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "n
 Parser = Callable[[str], object]
 
 
-def number(kind: Callable[[str], float], *, zero: bool = False) -> Parser:
+def numeric(kind: Callable[[str], float], *, zero: bool = False) -> Parser:
     noun = "a whole number" if kind is int else "a number"
     bound = "0 or more" if zero else "above 0"
 
@@ -144,32 +144,32 @@ def several(parse: Parser) -> Parser:
     return lambda text: tuple(parse(item) for item in text.replace(",", " ").split())
 
 
-def filled(text: str) -> str:
+def parse_text(text: str) -> str:
     if not text:
         raise ValueError("is empty: give it a value, or unset it")
     return text
 
 
-def origin(text: str) -> str:
+def parse_origin(text: str) -> str:
     """As a browser writes it: in lower case, with no slash and no default port."""
     if not re.fullmatch(r"\*|[\w+.-]+://[^/*]+/?", text):
         raise ValueError(f"must list origins such as https://app.example.com, not {text!r}")
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().removesuffix("/"))
 
 
-def token(text: str) -> str:
-    if not re.fullmatch(r"[ -~]+", filled(text)):
+def parse_token(text: str) -> str:
+    if not re.fullmatch(r"[ -~]+", parse_text(text)):
         raise ValueError("must be printable ASCII, to fit in a header")
     return text
 
 
-def tool_names(text: str) -> object:
+def parse_tools(text: str) -> object:
     tool_name = one_of({name.lower(): name for name in translator.TOOL_RULES})
-    return several(tool_name)(filled(text))
+    return several(tool_name)(parse_text(text))
 
 
-def folder(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(filled(text))))
+def parse_folder(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(parse_text(text))))
 
 
 def setting(default: object, parse: Parser) -> Any:
@@ -192,24 +192,24 @@ def as_variable_text(value: object) -> str:
 class Settings:
     """Each field is read from the variable ANALYST_<FIELD>. A bad value is a `ValueError`."""
 
-    workspace: Path = setting(folder("workspace"), folder)
-    model: str = setting("claude-haiku-4-5", filled)
-    tools: tuple[str, ...] = setting(("Read", "Glob", "Grep", "Bash", "Write"), tool_names)
-    system_prompt: str = setting(translator.BRIEF, filled)
-    cors_origins: tuple[str, ...] = setting(("http://localhost:3000",), several(origin))
-    token: str | None = setting(None, token)
+    workspace: Path = setting(parse_folder("workspace"), parse_folder)
+    model: str = setting("claude-haiku-4-5", parse_text)
+    tools: tuple[str, ...] = setting(("Read", "Glob", "Grep", "Bash", "Write"), parse_tools)
+    system_prompt: str = setting(translator.BRIEF, parse_text)
+    cors_origins: tuple[str, ...] = setting(("http://localhost:3000",), several(parse_origin))
+    token: str | None = setting(None, parse_token)
     allow_anonymous: bool = setting(False, one_of(BOOLEANS))
     sandbox: str = setting("auto", one_of({mode: mode for mode in ("auto", "on", *WALLS, "off")}))
-    max_concurrency: int = setting(16, number(int))
-    queue_seconds: float = setting(10, number(float, zero=True))
-    warm_engines: int = setting(4, number(int, zero=True))
-    timeout_seconds: float = setting(600, number(float))
-    max_steps: int = setting(40, number(int))
-    max_budget_usd: float = setting(2, number(float))
-    shutdown_seconds: float = setting(8, number(float, zero=True))
-    max_upload_bytes: int = setting(1 << 30, number(int))
-    idle_seconds: float = setting(600, number(float, zero=True))
-    key_seconds: float = setting(300, number(float, zero=True))
+    max_concurrency: int = setting(16, numeric(int))
+    queue_seconds: float = setting(10, numeric(float, zero=True))
+    warm_engines: int = setting(4, numeric(int, zero=True))
+    timeout_seconds: float = setting(600, numeric(float))
+    max_steps: int = setting(40, numeric(int))
+    max_budget_usd: float = setting(2, numeric(float))
+    shutdown_seconds: float = setting(8, numeric(float, zero=True))
+    max_upload_bytes: int = setting(1 << 30, numeric(int))
+    idle_seconds: float = setting(600, numeric(float, zero=True))
+    key_seconds: float = setting(300, numeric(float, zero=True))
 
     def __post_init__(self) -> None:
         """Each value is checked as a variable's text, so that code obeys the same rules."""
@@ -223,11 +223,11 @@ class Settings:
                 raise ValueError(f"{variable_for(each.name)} {error}.") from None
             object.__setattr__(self, each.name, checked)
         if "*" in self.cors_origins and self.local_only:
-            fault = "ANALYST_CORS_ORIGINS=* would let any web page run commands here."
-            raise ValueError(f"{fault} Set ANALYST_TOKEN too.")
+            cause = "ANALYST_CORS_ORIGINS=* would let any web page run commands here."
+            raise ValueError(f"{cause} Set ANALYST_TOKEN too.")
         if translator.config_dir().resolve().is_relative_to(self.workspace.resolve()):
-            fault = "ANALYST_WORKSPACE contains CLAUDE_CONFIG_DIR, which holds the login."
-            raise ValueError(f"{fault} Move one of the two.")
+            cause = "ANALYST_WORKSPACE contains CLAUDE_CONFIG_DIR, which holds the login."
+            raise ValueError(f"{cause} Move one of the two.")
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:
@@ -254,7 +254,7 @@ def load_secret_files() -> None:
         if path is None:
             continue
         try:
-            secret = token(Path(path).read_text("utf-8-sig").strip())
+            secret = parse_token(Path(path).read_text("utf-8-sig").strip())
         except OSError as error:
             sys.exit(f"{name}_FILE cannot be read: {error.strerror}: {path}")
         except ValueError:
@@ -307,7 +307,7 @@ class Refusal(Exception):
 
 
 async def refuse(request: Request, error: Exception) -> Response:
-    """The answer to whatever a route raises."""
+    """The response to whatever a route raises."""
     match error:
         case Refusal():
             return error.response()
@@ -351,41 +351,41 @@ async def chat(request: Request) -> ASGIApp:
     body = b"".join([chunk async for chunk in body_chunks(request, MAX_BODY_BYTES, UPLOAD_INSTEAD)])
     question = Question.parse(body, request.headers.get("idempotency-key"))
     turns = turns_of(request)
-    events = await turns.begin(question)
+    feed = await turns.begin(question)
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = await unless_hung_up(response_for(question, events), receive)
+            response = await unless_hung_up(response_for(question, feed), receive)
             if response:
                 await response(scope, receive, send)
         finally:
             if not question.outlives_its_client:
-                turns.stop(events, "client_left")  # this does nothing to a turn that has ended
+                turns.stop(feed, "client_left")  # this does nothing to a turn that has ended
 
     return respond
 
 
-async def response_for(question: Question, events: TurnEvents) -> Response:
+async def response_for(question: Question, feed: Feed) -> Response:
     """Nothing is sent while the turn is queued, so that it can still be refused with a status."""
     if question.stream:
-        await events.until(lambda: events.admitted)
-        if events.admitted:
+        await feed.until(lambda: feed.admitted)
+        if feed.admitted:
             # Let the turn send its prompt first, so that the engine works while the stream opens.
             await asyncio.sleep(COALESCE_SECONDS)
-            return stream(events.read())
+            return event_stream(feed.read())
     elif question.detach:
-        await events.until(lambda: events.start)
-        if events.start:
-            return json_response(events.start, 202)
-    ending = await events.ended()
+        await feed.until(lambda: feed.start)
+        if feed.start:
+            return json_response(feed.start, 202)
+    ending = await feed.ended()
     if ending["type"] == "complete":
         return json_response(ending)
-    if events.start:  # never a 5xx, on which proxies and `curl --retry` would pay for it again
+    if feed.start:  # never a 5xx, on which proxies and `curl --retry` would pay for it again
         return json_response(ending, 424)
     return json_response(ending, STATUSES_BEFORE_START.get(ending["code"], 503))
 
 
-def stream(frames: AsyncIterator[bytes]) -> Response:
+def event_stream(frames: AsyncIterator[bytes]) -> Response:
     return EventSourceResponse(frames, sep="\n", ping=KEEP_ALIVE_SECONDS)
 
 
@@ -406,8 +406,8 @@ async def unless_hung_up(
         hung_up.cancel()
 
 
-def turns_of(request: Request) -> Turns:
-    turns: Turns = request.app.state.turns
+def turns_of(request: Request) -> Scheduler:
+    turns: Scheduler = request.app.state.turns
     return turns
 
 
@@ -461,7 +461,7 @@ class Question:
         asked = vars(replace(self, stream=True, detach=False))
         # It is stored, so a field that a later release adds must not change it.
         given = {name: value for name, value in asked.items() if value is not None}
-        return digest(json.dumps(given, sort_keys=True))
+        return sha256_of(json.dumps(given, sort_keys=True))
 
 
 def json_object(raw: bytes) -> dict[str, Any]:
@@ -471,11 +471,11 @@ def json_object(raw: bytes) -> dict[str, Any]:
     try:
         body = json.loads(raw)
     except UnicodeDecodeError as error:
-        fault = f"The body is not UTF-8 at byte {error.start}."
-        raise Refusal("bad_json", f"{fault} Save it as UTF-8.") from None
+        cause = f"The body is not UTF-8 at byte {error.start}."
+        raise Refusal("bad_json", f"{cause} Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        fault = f"The body is not JSON ({error})."
-        raise Refusal("bad_json", f"{fault} Send, for example, {EXAMPLE}") from None
+        cause = f"The body is not JSON ({error})."
+        raise Refusal("bad_json", f"{cause} Send, for example, {EXAMPLE}") from None
     if not isinstance(body, dict):
         raise Refusal("invalid", f"The body must be a JSON object, such as {EXAMPLE}")
     return body
@@ -548,27 +548,27 @@ def for_the_engine(schema: dict[str, Any]) -> dict[str, Any]:
     return top | schema
 
 
-class Field(NamedTuple):
+class FieldRule(NamedTuple):
     tidy: Callable[[Any], Any]  # gives None for a value that breaks the rule
     rule: str
 
 
 FIELDS = {
-    "message": Field(as_message, f"a string that is not blank: {EXAMPLE}"),
-    "session_id": Field(
+    "message": FieldRule(as_message, f"a string that is not blank: {EXAMPLE}"),
+    "session_id": FieldRule(
         as_session_id, "the UUID from an earlier turn. Leave it out to start afresh."
     ),
-    "stream": Field(as_flag, "true or false, without quotes. With httpie, write stream:=false"),
-    "detach": Field(as_flag, "true or false, without quotes. With httpie, write detach:=true"),
-    "mode": Field(as_mode, '"auto", "approve" or "plan".'),
-    "approve": Field(
+    "stream": FieldRule(as_flag, "true or false, without quotes. With httpie, write stream:=false"),
+    "detach": FieldRule(as_flag, "true or false, without quotes. With httpie, write detach:=true"),
+    "mode": FieldRule(as_mode, '"auto", "approve" or "plan".'),
+    "approve": FieldRule(
         as_approval_id, "the approval_id of the pending request. To say no, send a message."
     ),
-    "output_schema": Field(
+    "output_schema": FieldRule(
         as_schema,
         'a JSON Schema of "type": "object", not in quotes, within 64 KB (120 KB escaped).',
     ),
-    "max_budget_usd": Field(as_amount, "a number above 0, without quotes."),
+    "max_budget_usd": FieldRule(as_amount, "a number above 0, without quotes."),
 }
 
 
@@ -596,8 +596,8 @@ async def body_chunks(request: Request, limit: int, cure: str) -> AsyncIterator[
             async with asyncio.timeout(SILENCE_SECONDS):
                 chunk = await anext(chunks, None)
         except TimeoutError:
-            fault = f"The body was silent for {SILENCE_SECONDS} s."
-            raise Refusal("timeout", f"{fault} Check its length.") from None
+            cause = f"The body was silent for {SILENCE_SECONDS} s."
+            raise Refusal("timeout", f"{cause} Check its length.") from None
         if chunk is None:
             return
         received += len(chunk)
@@ -620,7 +620,7 @@ async def list_sessions(request: Request) -> Response:
     return json_response({"sessions": page})
 
 
-def sessions_page(turns: Turns, limit: int, offset: int) -> list[dict[str, object]]:
+def sessions_page(turns: Scheduler, limit: int, offset: int) -> list[dict[str, object]]:
     running = {turn.session_id: turn.head for turn in turns.record.running()}
     just_begun = [
         translator.Summary.of(session_id, head.message, head.began)
@@ -634,7 +634,7 @@ def sessions_page(turns: Turns, limit: int, offset: int) -> list[dict[str, objec
             "updated": rfc3339(each.updated),
             "running": each.session_id in running,
         }
-        for each in turns.pool.store.newest(offset + limit, just_begun)[offset:]
+        for each in turns.pool.transcripts.newest(offset + limit, just_begun)[offset:]
     ]
 
 
@@ -651,24 +651,24 @@ class Session(HTTPEndpoint):
         return Response(status_code=204)
 
 
-def read_conversation(turns: Turns, session_id: str) -> dict[str, object]:
+def read_conversation(turns: Scheduler, session_id: str) -> dict[str, object]:
     while True:
         latest_path = turns.record.latest_path(session_id)
         recorded = turns.record.turns(session_id)  # first, so that an ended turn is stored whole
-        stored = turns.pool.store.read(session_id)
-        if turns.record.latest_path(session_id) == latest_path:  # or it has a turn that we lack
+        transcript = turns.pool.transcripts.read(session_id)
+        if turns.record.latest_path(session_id) == latest_path:  # no turn began meanwhile
             break
     latest = recorded[-1] if recorded else None
-    if not (stored or is_yet_to_be_stored(latest)):
+    if not (transcript or awaits_its_transcript(latest)):
         raise Refusal("not_found", NO_SUCH_SESSION)
-    history = stored.history() if stored else translator.History([], [])
+    history = transcript.history() if transcript else translator.History([], [])
     events = history.events
-    if not stored and latest and latest.running and latest.head and latest.head.message:
+    if not transcript and latest and latest.running and latest.head and latest.head.message:
         events = [translator.UserMessage(type="user_message", text=latest.head.message)]
     return {
         "session_id": session_id,
         "running": latest is not None and latest.running,
-        "approval": turns.approvals.pending(session_id, stored) if stored else None,
+        "approval": turns.approvals.pending(session_id, transcript) if transcript else None,
         "events": events,
         "turns": [
             {
@@ -684,7 +684,7 @@ def read_conversation(turns: Turns, session_id: str) -> dict[str, object]:
     }
 
 
-def is_yet_to_be_stored(latest: RecordedTurn | None) -> bool:
+def awaits_its_transcript(latest: RecordedTurn | None) -> bool:
     """Whether a conversation with no transcript exists all the same.
 
     The engine writes one a moment after session_start, so a first turn can run or fail without it.
@@ -699,25 +699,25 @@ async def rejoin(request: Request) -> Response:
     turns = turns_of(request)
     session_id = session_of(request)
     latest = turns.record.latest(session_id)
-    exists = turns.pool.store.size(session_id) or is_yet_to_be_stored(latest)
-    events = turns.record.events_of(latest) if latest and exists else None
-    if events is None:
-        fault = "No turn of that conversation is on record."
-        raise Refusal("not_found", f"{fault} GET /sessions lists what is stored.")
+    exists = turns.pool.transcripts.size(session_id) or awaits_its_transcript(latest)
+    feed = turns.record.feed_of(latest) if latest and exists else None
+    if feed is None:
+        cause = "No turn of that conversation is on record."
+        raise Refusal("not_found", f"{cause} GET /sessions lists what is stored.")
     last_id = request.headers.get("last-event-id", "")
-    if last_id == events.ending_id:
+    if last_id == feed.ending_id:
         return Response(status_code=204)  # only on this does an EventSource stop reconnecting
-    return stream(events.read(events.place_of(last_id), ids=True))
+    return event_stream(feed.read(feed.place_of(last_id), ids=True))
 
 
-async def stop(request: Request) -> Response:
+async def stop_turn(request: Request) -> Response:
     turns = turns_of(request)
     latest = turns.record.latest(session_of(request))
-    events = turns.record.events_of(latest) if latest and latest.running else None
-    if not (latest and latest.head and events):
+    feed = turns.record.feed_of(latest) if latest and latest.running else None
+    if not (latest and latest.head and feed):
         raise Refusal("not_running", "That conversation has no turn running.")
-    if turns.runs(events):
-        turns.stop(events, "stopped")
+    if turns.runs(feed):
+        turns.stop(feed, "stopped")
     else:
         try:
             turns.record.request_stop(latest.head)
@@ -725,7 +725,7 @@ async def stop(request: Request) -> Response:
             raise Refusal("disk_full", cannot_store(explained(error)).message) from None
 
     async def its_ending() -> Response:
-        return json_response(await events.ended())
+        return json_response(await feed.ended())
 
     return await unless_hung_up(its_ending(), request.receive) or NOBODY_LISTENS
 
@@ -753,7 +753,7 @@ CHANGED = (
     "The file is not as If-Match, If-None-Match or If-Unmodified-Since requires. "
     "Download it again, or choose another name."
 )
-# The errors that mean that the client's path is at fault.
+# The errors that mean that the client's path is to blame.
 BAD_PATH = (
     errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO,
     errno.EINVAL, errno.EILSEQ,
@@ -807,7 +807,7 @@ class WorkspaceFile(HTTPEndpoint):
         limit = turns_of(request).settings.max_upload_bytes
         chunks = body_chunks(request, limit, "Raise ANALYST_MAX_UPLOAD_BYTES.")
         with refusing("invalid", "That path cannot be written: {cause}."):
-            old, new = await workspace.store(path, chunks, partial(check_may_change, request))
+            old, new = await workspace.upload(path, chunks, partial(check_may_change, request))
         return Response(None, 204 if old else 201, {"ETag": new.etag})
 
     async def delete(self, request: Request) -> Response:
@@ -948,18 +948,18 @@ def file_name(request: Request) -> str:
 
 @contextmanager
 def refusing(code: str, message: str) -> Iterator[None]:
-    """Turns the file system's errors into refusals: the given one if the path is at fault."""
+    """Turns the file system's errors into refusals: the given one if the path is to blame."""
     try:
         yield
     except OSError as error:
         if error.errno in BAD_PATH:
             raise Refusal(code, message.format(cause=error.strerror)) from None
         if error.errno in NOT_ALLOWED:
-            fault = f"The server may not do that to this file: {error.strerror}."
-            raise Refusal("forbidden", fault) from None
+            cause = f"The server may not do that to this file: {error.strerror}."
+            raise Refusal("forbidden", cause) from None
         if error.errno in NO_ROOM:
-            fault = "The workspace's disk is full. Delete some files, then try again."
-            raise Refusal("disk_full", fault) from None
+            cause = "The workspace's disk is full. Delete some files, then try again."
+            raise Refusal("disk_full", cause) from None
         raise
 
 
@@ -991,13 +991,13 @@ async def usage(request: Request) -> Response:
 
 async def health(request: Request) -> Response:
     turns = turns_of(request)
-    trouble = await turns.trouble()
+    problem = await turns.problem()
     wall = turns.pool.config.wall
     state = {
         "version": __version__,
-        "problem": trouble.message if trouble else turns.pool.problem,
-        "running": sum(turn.events.admitted for turn in turns.running),
-        "waiting": sum(not turn.events.admitted for turn in turns.running),
+        "problem": problem.message if problem else turns.pool.problem,
+        "running": sum(turn.feed.admitted for turn in turns.running),
+        "waiting": sum(not turn.feed.admitted for turn in turns.running),
         "idle": len(turns.pool.idle),
         "sandbox": wall is not None,
         "confinement": wall.name if wall else None,
@@ -1011,29 +1011,29 @@ QUEUE_PER_SLOT = 4  # requests that may wait, for each turn that may run
 MAX_TURN_BYTES = 64_000_000  # no slow reader holds an engine back, so its events need a limit
 
 
-class LookUp(NamedTuple):
+class Snapshot(NamedTuple):
     """What a follow-up found of its conversation, before it asked for the record's lock."""
 
     session_id: str
     latest: RecordedTurn | None
-    stored: translator.Stored | None
-    trouble: Failure | None  # which may be why nothing is stored
+    transcript: translator.Transcript | None
+    problem: Failure | None  # which may be why nothing is stored
 
 
-class Turns:
+class Scheduler:
     """This server's turns in progress, and what they share."""
 
     def __init__(self, settings: Settings, pool: translator.Pool) -> None:
         self.settings = settings
         self.pool = pool
-        self.approvals = translator.Approvals(pool.store)
+        self.approvals = translator.Approvals(pool.transcripts)
         self.record = Record(settings.workspace, settings.key_seconds)
         self.workspace = Workspace(settings.workspace)
         self.slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
-        self.running: dict[Turn, asyncio.Task[None]] = {}  # the queued ones too
+        self.running: dict[RunningTurn, asyncio.Task[None]] = {}  # the queued ones too
         self._closing = False
 
-    async def begin(self, question: Question) -> TurnEvents:
+    async def begin(self, question: Question) -> Feed:
         """The events of a new turn or, for a retry, of the one that its key began."""
         self._check_budget(question)
         if earlier := self._earlier_try(question):
@@ -1049,42 +1049,42 @@ class Turns:
                 raise
             return turned_away(question, cannot_store(explained(error)))
 
-    def _earlier_try(self, question: Question) -> TurnEvents | None:
+    def _earlier_try(self, question: Question) -> Feed | None:
         earlier = self.record.holder_of(question.key) if question.key else None
         if earlier is None or earlier.head is None:
             return None
         if earlier.head.fingerprint != question.fingerprint():
             raise Refusal("invalid", KEY_REUSED)
-        return self.record.events_of(earlier)
+        return self.record.feed_of(earlier)
 
-    async def _look_up(self, session_id: str) -> LookUp:
+    async def _look_up(self, session_id: str) -> Snapshot:
         latest = await self.record.latest_once_settled(session_id)
-        stored = await self.pool.look_up(session_id)
-        trouble = None if stored else await self.trouble()
-        return LookUp(session_id, latest, stored, trouble)
+        transcript = await self.pool.look_up(session_id)
+        problem = None if transcript else await self.problem()
+        return Snapshot(session_id, latest, transcript, problem)
 
-    def _enqueue(self, question: Question, found: LookUp | None) -> TurnEvents:
-        answer = None
+    def _enqueue(self, question: Question, found: Snapshot | None) -> Feed:
+        yes_or_no = None
         transcript_size = 0
         if found:
             self._check_idle(found)
-            if found.trouble:
-                return turned_away(question, found.trouble)
-            transcript_size = self.pool.store.size(found.session_id) or 0
-            if not (found.stored and transcript_size):
+            if found.problem:
+                return turned_away(question, found.problem)
+            transcript_size = self.pool.transcripts.size(found.session_id) or 0
+            if not (found.transcript and transcript_size):
                 raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
-            answer = self._answer_in(question, found.session_id, found.stored)
+            yes_or_no = self._yes_or_no_in(question, found.session_id, found.transcript)
         if self._closing:
             return turned_away(question, Failure("shutting_down"))
         if len(self.running) >= self.settings.max_concurrency * (1 + QUEUE_PER_SLOT):
             return turned_away(question, Failure("busy"))
-        mode = question.mode or ("approve" if answer else "auto")
-        writer = self.record.add(Head.of(question, mode, transcript_size))
-        turn = Turn(self, question, answer, writer)
+        mode = question.mode or ("approve" if yes_or_no else "auto")
+        writer = self.record.add(RecordHead.of(question, mode, transcript_size))
+        turn = RunningTurn(self, question, yes_or_no, writer)
         self.running[turn] = asyncio.create_task(self._run(turn))
-        return turn.events
+        return turn.feed
 
-    def _check_idle(self, found: LookUp) -> None:
+    def _check_idle(self, found: Snapshot) -> None:
         """If any turn has run since the look-up, what that found is out of date."""
         was_running = found.latest is not None and found.latest.running
         latest_then = found.latest.path if found.latest else None
@@ -1094,12 +1094,12 @@ class Turns:
 
     async def delete(self, session_id: str) -> None:
         found = await self._look_up(session_id)
-        if not (found.stored or found.latest):
+        if not (found.transcript or found.latest):
             raise Refusal("not_found", NO_SUCH_SESSION)
         async with self.record.locked():
             self._check_idle(found)
-            if found.stored:  # otherwise a transcript of that name is another workspace's
-                self.pool.store.delete(session_id)
+            if found.transcript:  # otherwise a transcript of that name is another workspace's
+                self.pool.transcripts.delete(session_id)
             await run_in_threadpool(self.record.delete, session_id)
         await self.pool.release(session_id)
 
@@ -1109,45 +1109,47 @@ class Turns:
             rule = f"max_budget_usd may be at most the server's ANALYST_MAX_BUDGET_USD, {most:g}."
             raise Refusal("invalid", rule)
 
-    def _answer_in(
-        self, question: Question, session_id: str, stored: translator.Stored
+    def _yes_or_no_in(
+        self, question: Question, session_id: str, transcript: translator.Transcript
     ) -> translator.YesOrNo | None:
         try:
-            return self.approvals.answer(session_id, stored, question.approve)
+            return self.approvals.yes_or_no(session_id, transcript, question.approve)
         except Failure as stale:
             raise Refusal(stale.code, stale.message) from None
 
-    async def _run(self, turn: Turn) -> None:
+    async def _run(self, turn: RunningTurn) -> None:
         try:
             await turn.run()
         finally:
             del self.running[turn]
 
-    def stop(self, events: TurnEvents, code: Code) -> None:
+    def stop(self, feed: Feed, code: Code) -> None:
         for turn in self.running:
-            if turn.events is events:
+            if turn.feed is feed:
                 turn.stop(code)
 
-    def runs(self, events: TurnEvents) -> bool:
-        return any(turn.events is events for turn in self.running)
+    def runs(self, feed: Feed) -> bool:
+        return any(turn.feed is feed for turn in self.running)
 
-    async def trouble(self) -> Failure | None:
+    async def problem(self) -> Failure | None:
         """What would make any turn fail just now."""
         if missing := self.workspace.problem():
             return Failure("workspace_missing", missing)
-        cause = await asyncio.to_thread(lambda: self.pool.store.problem() or self.record.problem())
+        cause = await asyncio.to_thread(
+            lambda: self.pool.transcripts.problem() or self.record.problem()
+        )
         return cannot_store(cause) if cause else None
 
     async def explain(self, failure: Failure) -> Failure:
         """An engine also fails when its folder goes, or a signal reaches our process group."""
-        cause = Failure("shutting_down") if self._closing else await self.trouble()
+        cause = Failure("shutting_down") if self._closing else await self.problem()
         return Failure(cause.code, cause.message, failure.detail) if cause else failure
 
     async def shut_down(self, grace: float) -> None:
         """Refuse the queue, and give running turns `grace` seconds."""
         self._closing = True
         for turn in self.running:
-            if not turn.events.admitted:
+            if not turn.feed.admitted:
                 turn.stop("shutting_down")
         if self.running and grace:
             await asyncio.wait(self.running.values(), timeout=grace)
@@ -1157,26 +1159,26 @@ class Turns:
             await asyncio.wait(self.running.values())
 
 
-class Turn:
+class RunningTurn:
     """One question, from the queue to its ending, which only `run` writes."""
 
     def __init__(
         self,
-        turns: Turns,
+        turns: Scheduler,
         question: Question,
-        answer: translator.YesOrNo | None,
-        writer: TurnWriter,
+        yes_or_no: translator.YesOrNo | None,
+        writer: RecordWriter,
     ) -> None:
-        self.events = writer.events
+        self.feed = writer.feed
         self._turns = turns
         self._writer = writer
         self._translation = translator.Translation()
         self._artifacts = Artifacts(turns.workspace, self._publish)
-        self._meter = Meter()
+        self._stats = TurnStats()
         self._job = translator.Job(
             prompt=question.message,
             session_id=question.session_id,
-            answer=answer,
+            yes_or_no=yes_or_no,
             mode=writer.head.mode,
             start_options=question.start_options(turns.settings),
             emit=self._publish,
@@ -1215,13 +1217,13 @@ class Turn:
         with deadline(turns.settings.queue_seconds, lambda: self.stop("busy")):
             await turns.slots.acquire()
         try:
-            self._meter.left_queue()
-            trouble = await turns.trouble()
-            if self._job.answer and not trouble:
-                turns.approvals.spend(self._job.answer)
-            self._writer.admit()  # even in trouble, which a stream is told of as an event
-            if trouble:
-                raise trouble
+            self._stats.left_queue()
+            problem = await turns.problem()
+            if self._job.yes_or_no and not problem:
+                turns.approvals.spend(self._job.yes_or_no)
+            self._writer.admit()  # even with a problem, which a stream gets as an event
+            if problem:
+                raise problem
             with deadline(turns.settings.timeout_seconds, lambda: self.stop("timeout")):
                 await turns.pool.run(self._job, self._translation)
         finally:
@@ -1235,12 +1237,12 @@ class Turn:
 
     def _publish(self, event: Progress) -> None:
         self._writer.append(event)
-        self._meter.count(event)
+        self._stats.count(event)
         if event["type"] == "session_start" and not self._writer.join(event["session_id"]):
             self.stop("disk_full")  # no replica could find it, nor know its conversation is busy
         elif event["type"] == "tool_result":
             self._artifacts.look()
-        if self.events.size > MAX_TURN_BYTES:
+        if self.feed.size > MAX_TURN_BYTES:
             self.stop("too_large")
 
     def _end(self, failure: Failure | None) -> None:
@@ -1248,13 +1250,13 @@ class Turn:
         if failure:
             ending: Ending = self._translation.error(failure, files)
         else:
-            ending = self._translation.ending(files, self._meter.worked_ms())
+            ending = self._translation.ending(files, self._stats.worked_ms())
         if_not_stored = self._translation.error(Failure("disk_full", translator.NOT_STORED), files)
-        ending = self._writer.end(self._decision_wanted(ending), ending, if_not_stored)
+        ending = self._writer.end(self._request_to_a_person(ending), ending, if_not_stored)
         session_id = self._translation.session_id or self._job.session_id
-        self._meter.log_turn(session_id, ending, self._translation, failure)
+        self._stats.log_turn(session_id, ending, self._translation, failure)
 
-    def _decision_wanted(self, ending: Ending) -> Progress | None:
+    def _request_to_a_person(self, ending: Ending) -> Progress | None:
         """The event that comes just before the ending, if a person is to decide something."""
         if ending["type"] != "complete":
             return None
@@ -1279,23 +1281,23 @@ class Turn:
         return self._stop_reason is not None or self._translation.decided or work_is_over
 
 
-def turned_away(question: Question, failure: Failure) -> TurnEvents:
+def turned_away(question: Question, failure: Failure) -> Feed:
     """The events of a turn that cannot join the queue. It is logged, but not put on record."""
-    events = TurnEvents(new_turn_id())
+    feed = Feed(new_turn_id())
     if failure.code not in ("busy", "shutting_down"):  # those two are a status, even for a stream
-        events.admit()
+        feed.admit()
     nothing_said = translator.Translation()
     ending = nothing_said.error(failure, [])
-    events.append(ending)
-    Meter().log_turn(question.session_id, ending, nothing_said, failure)
-    return events
+    feed.append(ending)
+    TurnStats().log_turn(question.session_id, ending, nothing_said, failure)
+    return feed
 
 
 def cannot_store(cause: str) -> Failure:
     return Failure("disk_full", f"{translator.ADVICE['disk_full']} ({cause})")
 
 
-class Meter:
+class TurnStats:
     """A turn's times and counts, for its line in the log."""
 
     def __init__(self) -> None:
@@ -1366,7 +1368,7 @@ def deadline(seconds: float, action: Callable[[], None]) -> Iterator[None]:
 BATCH_FRAMES = 256
 
 
-class TurnEvents:
+class Feed:
     """A turn's events. Each reader keeps its own place, so none can affect the turn or another."""
 
     def __init__(self, turn_id: str) -> None:
@@ -1574,7 +1576,7 @@ ORPHAN_SECONDS = 1.5  # a killed server's engine goes on writing for about 0.6 s
 SWEEP_SECONDS = 60
 KEY_REUSED = "That Idempotency-Key was sent with other fields. Use a new key."
 RECORD_BUSY = "Another replica is holding the record of turns. Try again shortly."
-# What a volume answers if it has no locks or no hard links.
+# What a volume raises if it has no locks or no hard links.
 UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
 
@@ -1586,11 +1588,11 @@ class Record:
         self._key_seconds = key_seconds
         self._volume_is_fit = False
         # By turn id, while anybody writes or reads it, so that its readers share one copy.
-        self._in_memory: WeakValueDictionary[str, TurnEvents] = WeakValueDictionary()
+        self._in_memory: WeakValueDictionary[str, Feed] = WeakValueDictionary()
 
     def _folder(self) -> Path:
         # Found afresh each time, because the workspace's path may be a link that is moved.
-        workspace = digest(os.path.realpath(self._workspace))[:16]
+        workspace = sha256_of(os.path.realpath(self._workspace))[:16]
         return translator.config_dir() / "analyst-stream" / workspace
 
     @asynccontextmanager
@@ -1599,9 +1601,9 @@ class Record:
             await take_lock(lock.fileno(), RECORD_BUSY)
             yield
 
-    def add(self, head: Head) -> TurnWriter:
-        writer = TurnWriter(self._folder(), head)
-        self._in_memory[head.id] = writer.events
+    def add(self, head: RecordHead) -> RecordWriter:
+        writer = RecordWriter(self._folder(), head)
+        self._in_memory[head.id] = writer.feed
         return writer
 
     def latest_path(self, session_id: str) -> Path | None:
@@ -1637,23 +1639,23 @@ class Record:
         return [turn for turn in turns if turn and turn.running]
 
     def holder_of(self, key: str) -> RecordedTurn | None:
-        turn = RecordedTurn.read(self._folder() / "keys" / digest(key))
+        turn = RecordedTurn.read(self._folder() / "keys" / sha256_of(key))
         return turn if turn and self._holds_its_key(turn) else None
 
     def _holds_its_key(self, turn: RecordedTurn) -> bool:
         is_recent = time.time() - turn.modified < self._key_seconds
         return turn.running or (turn.start is not None and is_recent)
 
-    def events_of(self, turn: RecordedTurn) -> TurnEvents | None:
+    def feed_of(self, turn: RecordedTurn) -> Feed | None:
         """None if its file is damaged, or has just gone."""
         if turn.head is None:
             return None
-        events = self._in_memory.get(turn.head.id) or FollowedEvents.open(turn.path, turn.head)
-        if events:
-            self._in_memory[turn.head.id] = events
-        return events
+        feed = self._in_memory.get(turn.head.id) or FileFeed.open(turn.path, turn.head)
+        if feed:
+            self._in_memory[turn.head.id] = feed
+        return feed
 
-    def request_stop(self, head: Head) -> None:
+    def request_stop(self, head: RecordHead) -> None:
         stop_marker(self._folder(), head).touch()
 
     def delete(self, session_id: str) -> None:
@@ -1716,11 +1718,11 @@ def explained(error: OSError) -> str:
     return str(error.strerror)
 
 
-def digest(text: str) -> str:
+def sha256_of(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()
 
 
-def stop_marker(record_folder: Path, head: Head) -> Path:
+def stop_marker(record_folder: Path, head: RecordHead) -> Path:
     return record_folder / "running" / f"{head.id}.stop"
 
 
@@ -1763,7 +1765,7 @@ NEEDS_NEW_KEY = "This ending is kept for its Idempotency-Key, so another try nee
 
 
 @dataclass(frozen=True)
-class Head:
+class RecordHead:
     """What was asked."""
 
     id: str
@@ -1776,7 +1778,7 @@ class Head:
     fingerprint: str | None
 
     @classmethod
-    def of(cls, question: Question, mode: translator.Mode, transcript_size: int) -> Head:
+    def of(cls, question: Question, mode: translator.Mode, transcript_size: int) -> RecordHead:
         return cls(
             id=new_turn_id(),
             session_id=question.session_id,
@@ -1784,12 +1786,12 @@ class Head:
             mode=mode,
             began=time.time(),
             transcript_size=transcript_size,
-            key=digest(question.key) if question.key else None,
+            key=sha256_of(question.key) if question.key else None,
             fingerprint=question.fingerprint() if question.key else None,
         )
 
     @classmethod
-    def parse(cls, line: bytes) -> Head | None:
+    def parse(cls, line: bytes) -> RecordHead | None:
         match parsed(line):
             case {
                 "id": str(turn_id),
@@ -1813,12 +1815,12 @@ class Head:
         return ending
 
 
-class TurnWriter:
+class RecordWriter:
     """Puts a turn's events in its file, and in memory for this server's readers."""
 
-    def __init__(self, record_folder: Path, head: Head) -> None:
+    def __init__(self, record_folder: Path, head: RecordHead) -> None:
         self.head = head
-        self.events = TurnEvents(head.id)
+        self.feed = Feed(head.id)
         self._record_folder = record_folder
         self._path = record_folder / "running" / head.id
         self._stop_marker = stop_marker(record_folder, head)
@@ -1858,26 +1860,26 @@ class TurnWriter:
 
     def admit(self) -> None:
         self._write(line_of(ADMITTED))
-        self.events.admit()
+        self.feed.admit()
 
     def append(self, event: Progress) -> None:
         self._write(line_of(event))
-        self.events.append(event)
+        self.feed.append(event)
 
     def end(self, last_event: Progress | None, ending: Ending, if_not_stored: Ending) -> Ending:
         """Gives the ending that the readers get, which is the one that the record will give."""
-        began = self.events.start is not None
+        began = self.feed.start is not None
         ending = self.head.with_advice(ending, began=began)
         last_lines = (line_of(last_event) if last_event else b"") + line_of(ending)
         if self._write_all_or_none(last_lines):
             if last_event:
-                self.events.append(last_event)
+                self.feed.append(last_event)
         else:
             with suppress(OSError):
                 os.fchmod(self._descriptor, ENDING_LOST)
             if ending.get("code") != "disk_full":
                 ending = self.head.with_advice(if_not_stored, began=began)
-        self.events.append(ending)
+        self.feed.append(ending)
         return ending
 
     def _write(self, lines: bytes) -> None:
@@ -1944,7 +1946,7 @@ class RecordedTurn:
     path: Path
     running: bool
     modified: float
-    head: Head | None  # None if the file is damaged
+    head: RecordHead | None  # None if the file is damaged
     start: translator.SessionStart | None
     ending: Ending | None  # None while it runs
 
@@ -1953,7 +1955,7 @@ class RecordedTurn:
         with translator.unless_unreadable(), path.open("rb") as file:
             running = is_being_written(file.fileno())  # first: once it is not, the file is whole
             status = os.fstat(file.fileno())
-            head = Head.parse(file.readline())
+            head = RecordHead.parse(file.readline())
             first_events = (parsed(file.readline()), parsed(file.readline()))
             start = next((each for each in first_events if is_start(each)), None)
             ending = None
@@ -1971,10 +1973,10 @@ class RecordedTurn:
         return self.head.session_id if self.head else None
 
 
-class FollowedEvents(TurnEvents):
+class FileFeed(Feed):
     """The events of a finished turn or another replica's, read from its file as readers ask."""
 
-    def __init__(self, head: Head, descriptor: int, position: int) -> None:
+    def __init__(self, head: RecordHead, descriptor: int, position: int) -> None:
         super().__init__(head.id)
         self._head = head
         self._descriptor = descriptor
@@ -1985,9 +1987,9 @@ class FollowedEvents(TurnEvents):
         self._one_reader_looks = asyncio.Lock()
 
     @classmethod
-    def open(cls, path: Path, head: Head) -> FollowedEvents | None:
+    def open(cls, path: Path, head: RecordHead) -> FileFeed | None:
         with translator.unless_unreadable(), path.open("rb") as file:
-            if Head.parse(file.readline()) == head:
+            if RecordHead.parse(file.readline()) == head:
                 return cls(head, os.dup(file.fileno()), file.tell())
         return None
 
@@ -2039,7 +2041,7 @@ def is_being_written(descriptor: int) -> bool:
 
 
 def missing_ending(
-    head: Head, start: translator.SessionStart | None, status: os.stat_result
+    head: RecordHead, start: translator.SessionStart | None, status: os.stat_result
 ) -> Ending:
     """Every reader works out the same one, so nobody has to write it."""
     if stat.S_IMODE(status.st_mode) == ENDING_LOST:
@@ -2050,7 +2052,7 @@ def missing_ending(
 
 
 def error_event(
-    failure: Failure, head: Head, start: translator.SessionStart | None
+    failure: Failure, head: RecordHead, start: translator.SessionStart | None
 ) -> translator.Error:
     error = translator.Error(type="error", code=failure.code, message=failure.message)
     if session_id := start["session_id"] if start else head.session_id:
@@ -2217,7 +2219,7 @@ class Workspace:
         finally:
             os.close(descriptor)
 
-    async def store(
+    async def upload(
         self, path: Path, chunks: AsyncIterator[bytes], check: Check
     ) -> tuple[Version | None, Version]:
         """Write a draft, and swap it in once it is whole. Gives the old version and the new."""
@@ -2272,8 +2274,8 @@ class Workspace:
                 cure = "To remove it and all that it holds, add ?recursive=true"
                 raise Refusal("not_found", f"That is a folder. {cure}")
             if is_folder and path != Path(self._spelled(name)):
-                fault = "That folder is reached through a link."
-                raise Refusal("not_found", f"{fault} Give its own path.")
+                cause = "That folder is reached through a link."
+                raise Refusal("not_found", f"{cause} Give its own path.")
             check(self._version(path))
             doomed = await self.scan(under(f"{path}/")) if is_folder else [str(path)]
             for each in doomed:
@@ -2359,8 +2361,8 @@ def check_depth(top: Path) -> None:
     for _ in range(MAX_FOLDER_DEPTH):
         level = [subfolder for folder in level for subfolder in subfolders_of(folder)]
     if level:
-        fault = f"That folder is over {MAX_FOLDER_DEPTH} folders deep."
-        raise Refusal("invalid", f"{fault} Delete its deeper part first, or ask the agent to.")
+        cause = f"That folder is over {MAX_FOLDER_DEPTH} folders deep."
+        raise Refusal("invalid", f"{cause} Delete its deeper part first, or ask the agent to.")
 
 
 def subfolders_of(folder: str) -> list[str]:
@@ -2419,11 +2421,11 @@ class AccessControl:
 
 
 def check_access(request: Request, settings: Settings) -> Refusal | None:
-    # CORS only hides the answer from another site. Its POST would still run.
+    # CORS only hides the response from another site. Its POST would still run.
     site = request.headers.get("origin")
     if site is not None and site not in settings.cors_origins and "*" not in settings.cors_origins:
-        fault = f"Pages from {site[:200]} may not call this server."
-        return Refusal("forbidden", f"{fault} See ANALYST_CORS_ORIGINS.")
+        cause = f"Pages from {site[:200]} may not call this server."
+        return Refusal("forbidden", f"{cause} See ANALYST_CORS_ORIGINS.")
     if settings.token:
         return check_token(request, settings.token)
     if settings.local_only and not plainly_local(request):
@@ -2561,7 +2563,7 @@ class Connections:
         """None while it is the client who waits."""
         requests = requests_on(connection)
         scopes = [request.scope for request in requests if not request.response_complete]
-        if not scopes:  # it has yet to ask, or to read the end of its answer
+        if not scopes:  # it has yet to ask, or to read the end of its response
             progress = (*requests, unsent_bytes(connection.transport))
             return Wait(connection, progress, SILENCE_SECONDS)
         if connection.transport.get_write_buffer_size():
@@ -2645,7 +2647,7 @@ class JsonLines(logging.Formatter):
 
 
 class LogLimit(logging.Filter):
-    """Lets through every turn's line, but few others: a fault can repeat without end."""
+    """Lets through every turn's line, but few others: an error can repeat without end."""
 
     def __init__(self) -> None:
         self._period = 0
@@ -2685,7 +2687,7 @@ def warn_of_likely_mistakes(workspace: Workspace) -> None:
 # --- The application ---
 
 
-def shut_down_on_signals(turns: Turns, server: uvicorn.Server) -> None:
+def shut_down_on_signals(turns: Scheduler, server: uvicorn.Server) -> None:
     """Uvicorn ends the lifespan only after the requests, which is too late to end the turns."""
     loop = asyncio.get_running_loop()
     graces: dict[int, float] = {signal.SIGTERM: turns.settings.shutdown_seconds, signal.SIGINT: 0}
@@ -2742,10 +2744,10 @@ def make_pool(settings: Settings, config: translator.EngineConfig) -> translator
 
 
 @asynccontextmanager
-async def serving(turns: Turns, connections: Connections) -> AsyncIterator[None]:
+async def serving(turns: Scheduler, connections: Connections) -> AsyncIterator[None]:
     # On a signal, sse-starlette would cut every stream before its ending.
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
-    # Or each full collection would walk all that was imported, and stall every stream for 70 ms.
+    # Without this, each full collection walks all that was imported, and stalls streams for 70 ms.
     gc.freeze()
     chores = [
         asyncio.create_task(turns.workspace.sweep()),
@@ -2773,7 +2775,7 @@ def create_app(settings: Settings) -> Starlette:
             async with serving(app.state.turns, connections):
                 yield
         finally:
-            app.state.turns = Turns(settings, make_pool(settings, config))  # for a second start
+            app.state.turns = Scheduler(settings, make_pool(settings, config))  # for a second start
 
     cors = Middleware(
         CORSMiddleware,
@@ -2782,7 +2784,7 @@ def create_app(settings: Settings) -> Starlette:
         allow_headers=["*"],
         expose_headers=["Retry-After", "ETag"],
     )
-    # Starlette treats `Exception` apart: it answers, and then raises it again for the server.
+    # Starlette treats `Exception` apart: it responds, and then raises it again for the server.
     refused = (Refusal, HTTPException, ClientDisconnect, OSError, Exception)
     app = Starlette(
         routes=routes(),
@@ -2794,8 +2796,8 @@ def create_app(settings: Settings) -> Starlette:
         exception_handlers=dict.fromkeys(refused, refuse),
         lifespan=lifespan,
     )
-    app.router.redirect_slashes = False  # curl shows a redirect as an empty answer
-    app.state.turns = Turns(settings, make_pool(settings, config))
+    app.router.redirect_slashes = False  # curl shows a redirect as an empty response
+    app.state.turns = Scheduler(settings, make_pool(settings, config))
     warn_of_likely_mistakes(app.state.turns.workspace)
     return app
 

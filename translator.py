@@ -182,7 +182,7 @@ class ApprovalRequest(Approval):
 
 
 class PlanProposed(TypedDict):
-    """The answer of a turn that was asked to plan."""
+    """The reply of a turn that was asked to plan."""
 
     type: Literal["plan_proposed"]
     plan_id: str
@@ -256,7 +256,7 @@ class Job:
 
     prompt: str | None  # None for a yes
     session_id: str | None  # None for a new conversation
-    answer: YesOrNo | None  # to the call that the conversation was waiting on
+    yes_or_no: YesOrNo | None  # to the call that the conversation was waiting on
     mode: Mode
     start_options: StartOptions
     emit: Emit
@@ -298,8 +298,8 @@ class Translation:
         self._prose = Prose()
         self._retries = Retries()
         self._bill = Bill()
-        self._clues = Clues()
-        self._typed_answers = TypedAnswers()
+        self._signs = FailureSigns()
+        self._output_calls = OutputCalls()
         self._has_schema = False
         self._awaits_a_tool = False
         self._compacting = False
@@ -311,16 +311,16 @@ class Translation:
             case _ if self.decided:
                 pass  # such as the tool refusal that a stopped engine makes up
             case sdk.SystemMessage(subtype="init"):
-                self._has_schema = ANSWER_TOOL in message.data.get("tools", [])
+                self._has_schema = OUTPUT_TOOL in message.data.get("tools", [])
                 if not self.has_begun:
                     return [self._begin(message.data["session_id"])]
             case sdk.UserMessage() if not self.has_begun:
                 pass  # it closes an earlier turn's call that had a no
             case sdk.StreamEvent():
-                self._typed_answers.note_streamed(message.event)
+                self._output_calls.note_streamed(message.event)
                 return self._streamed(message.event)
             case sdk.AssistantMessage(error=str(kind)):
-                self._clues.note_error(kind)  # its text is the engine's, not the model's prose
+                self._signs.note_error(kind)  # its text is the engine's, not the model's prose
             case sdk.AssistantMessage(content=[_, *_]):
                 self.last_message_id = message.uuid
                 return [event for block in message.content for event in self._finished(block)]
@@ -331,9 +331,9 @@ class Translation:
             case sdk.SystemMessage(subtype="status"):
                 return self._status(message.data.get("status"))
             case sdk.SystemMessage(subtype="model_refusal_no_fallback"):
-                self._clues.note_refusal()
+                self._signs.note_refusal()
             case sdk.RateLimitEvent(rate_limit_info=limit):
-                self._clues.note_login_limit(limit)
+                self._signs.note_login_limit(limit)
         return []
 
     def feed_stopped(self, message: sdk.Message) -> list[Progress]:
@@ -361,7 +361,7 @@ class Translation:
             self._decide(Failure("model_error", advice, clip(api_error)))
 
     def fail(self, code: Code, message: str | None = None) -> None:
-        """For this class's other users: end it with that error, unless it is decided."""
+        """End it with that error, unless it is decided. Only programs that import this call it."""
         self._decide(Failure(code, message))
 
     def ending(self, files: list[str], duration_ms: int) -> Ending:
@@ -416,7 +416,7 @@ class Translation:
 
     @property
     def earlier(self) -> Totals | None:
-        """For this class's other users: setting it is `count_from`."""
+        """Setting it is `count_from`. Only programs that import this class use it."""
         return self._bill.earlier
 
     @earlier.setter
@@ -462,8 +462,8 @@ class Translation:
                 if text and not self._prose.has_unconfirmed():
                     events.append(self._prose.add(text))
                 self._prose.confirm()
-            case sdk.ToolUseBlock() if block.name == ANSWER_TOOL:
-                self._typed_answers.note_call(block.id)
+            case sdk.ToolUseBlock() if block.name == OUTPUT_TOOL:
+                self._output_calls.note_call(block.id)
             case sdk.ToolUseBlock():
                 self.made_a_call = True
                 self._awaits_a_tool = True
@@ -474,9 +474,9 @@ class Translation:
         """A block that goes to the model: a tool's result, or a note of the engine's."""
         if not isinstance(block, sdk.ToolResultBlock):
             return []
-        if self._typed_answers.has_call(block.tool_use_id):
+        if self._output_calls.has_call(block.tool_use_id):
             if not block.is_error:
-                self._typed_answers.note_accepted(block.tool_use_id)
+                self._output_calls.note_accepted(block.tool_use_id)
             return []
         self._awaits_a_tool = False
         self._prose.next_step()
@@ -513,15 +513,15 @@ class Translation:
         if call := result.deferred_tool_use:
             self.approval = approval_of(call.id, call.name, call.input)
         # The subtype is no guide: it is "success" even when the model call failed.
-        if result.is_error and not self._answered_as_it_passed_the_budget(result):
-            return self._decide(self._clues.blame(result, has_schema=self._has_schema))
+        if result.is_error and not self._replied_as_it_passed_the_budget(result):
+            return self._decide(self._signs.blame(result, has_schema=self._has_schema))
         try:
-            self.output = self._typed_answers.made_exact(result.structured_output)
+            self.output = self._output_calls.made_exact(result.structured_output)
         except DigitsLost:
             return self._decide(Failure("bad_output", DIGITS_LOST))
         self._decide(None)
 
-    def _answered_as_it_passed_the_budget(self, result: sdk.ResultMessage) -> bool:
+    def _replied_as_it_passed_the_budget(self, result: sdk.ResultMessage) -> bool:
         """The engine calls that a failure, but the prose is whole and has been paid for."""
         return (
             LIMITS.get(result.subtype) == "max_budget"
@@ -533,7 +533,7 @@ class Translation:
 
 
 class Prose:
-    """The model's text. The engine's own `result` has only the last block of a long answer."""
+    """The model's text. The engine's own `result` has only the last block of a long reply."""
 
     def __init__(self) -> None:
         self._unconfirmed = io.StringIO()  # sent to the client, but a retry may yet take it back
@@ -682,9 +682,10 @@ def too_deep(value: object, levels: int = MAX_NESTING) -> bool:
     return levels == 0 or any(too_deep(part, levels - 1) for part in parts)
 
 
-# --- Typed answers ---
-# The model gives one by calling ANSWER_TOOL. The engine validates it and mends small faults, but
-# in JavaScript, which rounds large integers. Their digits are only in the call as it was streamed.
+# --- Output ---
+# With a schema, the model gives its output by calling OUTPUT_TOOL. The engine validates it and
+# mends small slips, but in JavaScript, which rounds large integers. Their digits are only in the
+# call as it was streamed.
 
 ROUNDED_FROM = 2**53
 DIGITS_LOST = (
@@ -697,8 +698,8 @@ class DigitsLost(Exception):
     """The call was not streamed, as when the engine asks again after an error."""
 
 
-class TypedAnswers:
-    """One turn's calls of ANSWER_TOOL, which get no event."""
+class OutputCalls:
+    """One turn's calls of OUTPUT_TOOL, which get no event."""
 
     def __init__(self) -> None:
         self._pieces: dict[str, list[str]] = {}  # of each call's JSON, by its id
@@ -709,7 +710,7 @@ class TypedAnswers:
         match event:
             case {"type": "message_start"}:
                 self._streaming = {}
-            case {"content_block": {"name": name, "id": call_id}} if name == ANSWER_TOOL:
+            case {"content_block": {"name": name, "id": call_id}} if name == OUTPUT_TOOL:
                 self._pieces[call_id] = self._streaming[event["index"]] = []
             case {"delta": {"partial_json": piece}, "index": index} if index in self._streaming:
                 self._streaming[index].append(piece)
@@ -837,7 +838,7 @@ LIMITS: dict[str, Code] = {
 }
 
 
-class Clues:
+class FailureSigns:
     """What the engine says of a failure ahead of its result, which alone does not explain it."""
 
     def __init__(self) -> None:
@@ -901,16 +902,16 @@ def login_limit(resets_at: int | None) -> str:
 # --- Approvals ---
 # The whole life of one:
 #
-# 1. In approve mode, `decide` defers a call. The engine ends the turn without running it, and
-#    writes it in the transcript. No process waits for the person's answer.
-# 2. `Approvals.answer` turns the next request into a `YesOrNo`, which travels in its `Job`.
+# 1. In approve mode, `objection_to` defers a call. The engine ends the turn without running it, and
+#    writes it in the transcript. No process waits for the person.
+# 2. `Approvals.yes_or_no` turns the next request into a `YesOrNo`, which travels in its `Job`.
 # 3. Before the job reaches an engine, `Approvals.spend` creates the call's receipt. Only one
 #    request can create that file, on whichever replica, and a yes that cannot goes no further.
 # 4. For a yes, and only then, a new engine is told to take up the deferred call.
 # 5. That engine asks its `CallGuard`, which lets that one call through and forgets the yes.
 
-ANSWER_TOOL = "StructuredOutput"  # the engine's own, for an answer that fits a schema
-CHANGE_NOTHING = ("Read", "Glob", "Grep", ANSWER_TOOL)
+OUTPUT_TOOL = "StructuredOutput"  # the engine's own, for output that fits a schema
+CHANGE_NOTHING = ("Read", "Glob", "Grep", OUTPUT_TOOL)
 ONLY_PLANS = (
     "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer."
 )
@@ -920,7 +921,7 @@ TOO_LARGE_TO_DEFER = "This call is over 1 MB, which is too large to be approved.
 
 @dataclass(frozen=True)
 class YesOrNo:
-    """A person's answer to a deferred call."""
+    """What a person said to a deferred call."""
 
     session_id: str
     call: Approval
@@ -928,41 +929,43 @@ class YesOrNo:
 
 
 def approved_call(job: Job | None) -> Approval | None:
-    return job.answer.call if job and job.answer and job.answer.yes else None
+    return job.yes_or_no.call if job and job.yes_or_no and job.yes_or_no.yes else None
 
 
 class Approvals:
-    """Which deferred calls have been answered. Each has a receipt: a file that says yes or no."""
+    """Which deferred calls have had a yes or a no. Each has a receipt: a file that says which."""
 
-    def __init__(self, store: TranscriptStore) -> None:
-        self._store = store
+    def __init__(self, transcripts: Transcripts) -> None:
+        self._transcripts = transcripts
 
-    def pending(self, session_id: str, stored: Stored) -> Approval | None:
-        call = stored.deferred_call
+    def pending(self, session_id: str, transcript: Transcript) -> Approval | None:
+        call = transcript.deferred_call
         return call if call and self._read_receipt(session_id, call) is None else None
 
-    def answer(self, session_id: str, stored: Stored, approval_id: str | None) -> YesOrNo | None:
+    def yes_or_no(
+        self, session_id: str, transcript: Transcript, approval_id: str | None
+    ) -> YesOrNo | None:
         """What a request means for the deferred call: its id is a yes, and a message is a no."""
         if approval_id is not None:
-            call = self.pending(session_id, stored)
+            call = self.pending(session_id, transcript)
             if call is None or call["approval_id"] != approval_id:
                 raise Failure("stale_approval")
             return YesOrNo(session_id, call, yes=True)
-        call = stored.deferred_call
+        call = transcript.deferred_call
         # If an earlier no failed before the model heard it, this message says it again.
         if call and self._read_receipt(session_id, call) in (None, "no"):
             return YesOrNo(session_id, call, yes=False)
         return None
 
-    def spend(self, answer: YesOrNo) -> None:
-        """Fails if the call has been answered already, unless both answers are no."""
-        receipt = self._receipt(answer.session_id, answer.call)
+    def spend(self, said: YesOrNo) -> None:
+        """Fails if the call has a receipt already, unless this is a second no."""
+        receipt = self._receipt(said.session_id, said.call)
         receipt.parent.mkdir(exist_ok=True)
         try:
             with receipt.open("x") as file:
-                file.write("yes" if answer.yes else "no")
+                file.write("yes" if said.yes else "no")
         except FileExistsError:
-            if answer.yes or self._read_receipt(answer.session_id, answer.call) != "no":
+            if said.yes or self._read_receipt(said.session_id, said.call) != "no":
                 raise Failure("stale_approval") from None
 
     def _read_receipt(self, session_id: str, call: Approval) -> str | None:
@@ -973,7 +976,7 @@ class Approvals:
 
     def _receipt(self, session_id: str, call: Approval) -> Path:
         name = quote(call["approval_id"], safe="")
-        return self._store.side_folder(session_id) / f"answered-{name}"
+        return self._transcripts.side_folder(session_id) / f"answered-{name}"
 
 
 class CallGuard:
@@ -1022,9 +1025,9 @@ class CallGuard:
         if yes is not None:
             if tool_id != yes["tool_id"]:
                 return verdict("deny", "This is not the call that was approved.")
-        elif job.answer and tool_id == job.answer.call["tool_id"]:
+        elif job.yes_or_no and tool_id == job.yes_or_no.call["tool_id"]:
             return verdict("deny", "This call has had a no, or has run already.")
-        elif objection := decide(job.mode, tool_name, arguments):
+        elif objection := objection_to(job.mode, tool_name, arguments):
             return objection
         if tool_name not in CHANGE_NOTHING:
             await job.before_change(self._session_id)
@@ -1033,7 +1036,7 @@ class CallGuard:
         return {}  # no objection; an explicit "allow" would let a tool out of the workspace
 
 
-def decide(mode: Mode, tool_name: str, arguments: object) -> sdk.HookJSONOutput | None:
+def objection_to(mode: Mode, tool_name: str, arguments: object) -> sdk.HookJSONOutput | None:
     """The objection to a call that has no yes, if there is one."""
     if too_deep(arguments):
         return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
@@ -1086,7 +1089,7 @@ class Pool:
 
     def __init__(self, config: EngineConfig, warm: int, most: int, idle_seconds: float) -> None:
         self.config = config
-        self.store = TranscriptStore(config.workspace)
+        self.transcripts = Transcripts(config.workspace)
         self.idle: dict[Engine, float] = {}  # since when, with the longest idle first
         self.problem: str | None = None
         self._fonts = FontCache(config.temp_root)
@@ -1124,7 +1127,7 @@ class Pool:
         except TotalsMoved:
             engine.abandon()
             return False
-        except ENGINE_FAULTS as error:
+        except ENGINE_ERRORS as error:
             if translation.has_begun or not was_idle:  # a second try could repeat its calls
                 raise Failure("engine_failed", detail=repr(error)) from None
             warn("engine_replaced", repr(error))  # it died or froze while it was idle
@@ -1170,18 +1173,18 @@ class Pool:
             async with self._starts:
                 await engine.start()
         except Exception:
-            # Otherwise one conversation or one schema may be at fault, and not the server.
+            # Otherwise one conversation or one schema may be to blame, and not the server.
             if engine.blank and engine.start_options == DEFAULT_START:
                 self.problem = CANNOT_START
             raise
         self.problem = None
 
-    async def look_up(self, session_id: str) -> Stored | None:
+    async def look_up(self, session_id: str) -> Transcript | None:
         """What a follow-up must know, or None if this workspace has no such conversation."""
         engine = self._idle_in(session_id)
         if engine and not engine.ended_on_deferred_call:
             return NOTHING_PENDING  # the engine knows that, so the transcript need not be read
-        return await asyncio.to_thread(self.store.read, session_id)
+        return await asyncio.to_thread(self.transcripts.read, session_id)
 
     async def release(self, session_id: str) -> None:
         """Wait until no engine is in that conversation, since one writes to it as it leaves."""
@@ -1204,7 +1207,7 @@ class Pool:
         return len(self._all) >= self._most
 
     def _add(self, job: Job | None = None) -> Engine:
-        engine = Engine(self.config, self.store, job)
+        engine = Engine(self.config, self.transcripts, job)
         self._all.add(engine)
         return engine
 
@@ -1250,7 +1253,7 @@ class Pool:
                     backoff = 1
             except Exception as error:
                 fields = {"detail": repr(error), "retry_in_s": backoff}
-                is_bug = not isinstance(error, ENGINE_FAULTS)
+                is_bug = not isinstance(error, ENGINE_ERRORS)
                 log.error("engine_not_ready", exc_info=is_bug, extra={"fields": fields})
                 await asyncio.sleep(backoff)
                 backoff = min(2 * backoff, LONGEST_BACKOFF_SECONDS)
@@ -1308,7 +1311,7 @@ class TotalsMoved(Exception):
     """
 
 
-ENGINE_FAULTS = (SdkError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
+ENGINE_ERRORS = (SdkError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
 
 
 @dataclass
@@ -1319,19 +1322,21 @@ class Conversation:
     blank: bool  # nothing has been said in it
     totals: Totals = field(default_factory=lambda: Totals())
     spent_usd: float = 0.0  # on this engine, which is what its budget counts
-    stored_size: int | None = None  # of the transcript, when this engine last knew all of it
+    transcript_size: int | None = None  # of the transcript, when this engine last knew all of it
     ended_on_deferred_call: bool = False
 
 
 class Engine:
     """An agent and the conversation that it is in. Its one owner is a turn, or the pool."""
 
-    def __init__(self, config: EngineConfig, store: TranscriptStore, first_job: Job | None) -> None:
+    def __init__(
+        self, config: EngineConfig, transcripts: Transcripts, first_job: Job | None
+    ) -> None:
         resumed_id = first_job.session_id if first_job else None
         self.start_options = first_job.start_options if first_job else DEFAULT_START
         self.started = False
         self._config = config
-        self._store = store
+        self._transcripts = transcripts
         self._workspace_identity = folder_identity(config.workspace)
         self._conversation = Conversation(resumed_id or str(uuid.uuid4()), blank=not resumed_id)
         self._guard = CallGuard(first_job)
@@ -1339,15 +1344,15 @@ class Engine:
         self._mode: Mode = "auto"  # of its latest turn
         # None while it is at rest. Otherwise `close` interrupts it, and gives this what it says.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
-        scratch = Scratch(config, self.session_id)
+        temp_folders = TempFolders(config, self.session_id)
         options = engine_options(
-            config, self.start_options, scratch, self._guard, self._after_compaction
+            config, self.start_options, temp_folders, self._guard, self._after_compaction
         )
         if resumed_id:
             options = replace(options, resume=resumed_id)
         else:
             options = replace(options, session_id=self.session_id)
-        self._process = Process(options, scratch)
+        self._process = Process(options, temp_folders)
 
     @property
     def session_id(self) -> str:
@@ -1377,7 +1382,7 @@ class Engine:
             self._finish_turn(translation, translation.cost)
         if translation.failure is None:
             await self._confirm_stored(translation.last_message_id)
-            check_answered(job, translation)
+            check_replied(job, translation)
 
     async def _send(self, job: Job, translation: Translation) -> None:
         call = approved_call(job)
@@ -1413,7 +1418,9 @@ class Engine:
     async def _latest_api_error(self) -> str:
         """A spend limit and a passing rush are both a 429. Only the transcript tells them apart."""
         await asyncio.sleep(TRANSCRIPT_LAG_SECONDS)
-        return self._store.api_error(self.session_id, after=self._conversation.stored_size or 0)
+        return self._transcripts.api_error(
+            self.session_id, after=self._conversation.transcript_size or 0
+        )
 
     def _finish_turn(self, translation: Translation, cost: float) -> None:
         self._on_last_message = None
@@ -1425,30 +1432,30 @@ class Engine:
 
     async def _confirm_stored(self, last_message_id: str | None) -> None:
         """An engine that cannot write its transcript says nothing, and does not try again."""
-        size_before = self._conversation.stored_size or 0
+        size_before = self._conversation.transcript_size or 0
         for pause in (0, TRANSCRIPT_LAG_SECONDS):
             await asyncio.sleep(pause)
             size = await asyncio.to_thread(
-                self._store.size_if_turn_stored, self.session_id, size_before, last_message_id
+                self._transcripts.size_if_turn_stored, self.session_id, size_before, last_message_id
             )
             if size:
-                self._conversation.stored_size = size
+                self._conversation.transcript_size = size
                 return
         raise Failure("disk_full", NOT_STORED)
 
     async def start(self) -> None:
         if self._guard.awaits_approved_call:
-            await asyncio.to_thread(self._store.bring_forward, self.session_id)
+            await asyncio.to_thread(self._transcripts.bring_forward, self.session_id)
         if not self.blank:
             self._conversation.totals = await self._stored_totals()
-            self._conversation.stored_size = self._store.size(self.session_id)
+            self._conversation.transcript_size = self._transcripts.size(self.session_id)
         await self._process.start()
         if not self.blank and await self._stored_totals() != self._conversation.totals:
             raise TotalsMoved
         self.started = True
 
     async def _stored_totals(self) -> Totals:
-        return await asyncio.to_thread(self._store.totals, self.session_id)
+        return await asyncio.to_thread(self._transcripts.totals, self.session_id)
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
@@ -1459,7 +1466,8 @@ class Engine:
                 self._tidy()
                 self._conversation = Conversation(message.session_id, blank=True)
 
-        self._on_last_message = on_message  # or a cancellation would leave an empty transcript
+        # If this is cancelled, `close` must still learn the new id, to delete its empty transcript.
+        self._on_last_message = on_message
         async with asyncio.timeout(STUCK_SECONDS):
             await self._process.client.query("/clear")
             async for message in self._process.client.receive_response():
@@ -1467,7 +1475,7 @@ class Engine:
         self._on_last_message = None
         if self.session_id == old_id:
             raise EngineError("It did not leave its conversation.")
-        await self._process.scratch.empty_for_commands()
+        await self._process.temp_folders.empty_for_commands()
 
     async def close(self) -> None:
         self._guard.end()
@@ -1476,16 +1484,16 @@ class Engine:
         self._tidy()
 
     def abandon(self) -> None:
-        """Kill it, or it could wake, read the prompt, and run the turn a second time."""
+        """Kill it. A frozen engine that woke would read the prompt, and run the turn again."""
         self._on_last_message = None
         self._process.kill()
 
     def _tidy(self) -> None:
-        self._process.scratch.tidy_after(self.session_id)
-        self._store.delete_if_empty(self.session_id)
+        self._process.temp_folders.tidy_after(self.session_id)
+        self._transcripts.delete_if_empty(self.session_id)
 
     def has_drawn_a_chart(self) -> bool:
-        return self._process.scratch.has_font_cache()
+        return self._process.temp_folders.has_font_cache()
 
     def reusable(self) -> bool:
         """Whether it may serve another turn. A follow-up is promised half of the budget."""
@@ -1502,12 +1510,12 @@ class Engine:
 
     def up_to_date(self) -> bool:
         """An engine does not see the turns that another replica adds to its conversation."""
-        known_size = self._conversation.stored_size
-        return known_size is not None and known_size == self._store.size(self.session_id)
+        known_size = self._conversation.transcript_size
+        return known_size is not None and known_size == self._transcripts.size(self.session_id)
 
 
-def check_answered(job: Job, translation: Translation) -> None:
-    """The engine reports success even if the model never gave the answer that was asked for."""
+def check_replied(job: Job, translation: Translation) -> None:
+    """The engine reports success even if the model never gave the reply or output that was asked for."""
     if translation.approval:
         return
     if job.start_options.schema:
@@ -1523,8 +1531,8 @@ def check_answered(job: Job, translation: Translation) -> None:
 def note_for(job: Job, session_id: str) -> str:
     """It follows the question. In the system prompt, it would defeat the model's prompt cache."""
     note = instructions(session_id, job.mode)
-    if job.answer and not job.answer.yes:
-        tool_name = job.answer.call["tool_name"]
+    if job.yes_or_no and not job.yes_or_no.yes:
+        tool_name = job.yes_or_no.call["tool_name"]
         note += f" The user said no to your last {tool_name} call, and it did not run."
     return f"<system-reminder>{note}</system-reminder>"
 
@@ -1547,7 +1555,7 @@ async def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
     yield {
         "type": "user",
         "message": {"role": "user", "content": blocks},
-        # Or "/clear" would run as a command, and "@path" would send that file to the model.
+        # Without this, "/clear" runs as a command, and "@path" sends that file to the model.
         "client_composed": True,
     }
 
@@ -1585,27 +1593,27 @@ ENGINE_DEFAULTS = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     # The most that it allows. A failing command's last lines are lost past this.
     "BASH_MAX_OUTPUT_LENGTH": "150000",
-    # Or a script that times out loses what it printed.
+    # Without this, a script that times out loses what it printed.
     "PYTHONUNBUFFERED": "1",
     # Collecting garbage on a timer as well costs an eighth of a turn's CPU, and slows follow-ups.
     "BUN_GC_TIMER_DISABLE": "1",
-    # An idle engine that gives its memory back takes a tenth longer to answer.
+    # An idle engine that gives its memory back takes a tenth longer to begin a turn.
     "MIMALLOC_PURGE_DELAY": "-1",
 }
 ENGINE_VARIABLES = {
     # The engine inherits our environment, and Bash inherits the engine's.
     "ANALYST_TOKEN": "",
-    # Or after a cd, Write is confined to that folder.
+    # Without this, a cd confines Write to that folder.
     "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
-    # Or one conversation's notes reach the next.
+    # Without this, one conversation's memories reach the next.
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
-    # Or a turn can end twice.
+    # Without this, a turn can end twice.
     "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
-    # Or a refused answer is streamed twice.
+    # Without this, a refused reply is streamed twice.
     "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",
-    # Or another model's answer is joined to a refused one.
+    # Without this, another model's reply is joined to a refused one.
     "CLAUDE_CODE_DISABLE_REFUSAL_FALLBACK": "1",
-    # Or it runs git, unconfined, on a repository that a command can plant.
+    # Without this, the engine runs git, unconfined, on a repository that a command can plant.
     "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",
     # The agent has no use for these three, and each clear would load them again.
     "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": "1",
@@ -1638,7 +1646,7 @@ class EngineConfig:
 def engine_options(
     config: EngineConfig,
     start: StartOptions,
-    scratch: Scratch,
+    temp_folders: TempFolders,
     guard: CallGuard,
     after_compaction: sdk.HookCallback,
 ) -> sdk.ClaudeAgentOptions:
@@ -1653,8 +1661,9 @@ def engine_options(
     }
     return sdk.ClaudeAgentOptions(
         cwd=workspace,
-        # The note on bubblewrap (see `Scratch`) has a list of paths that is cut short. One more
-        # path pushes the engine's first session id off its end, so the note is the same for all.
+        # The engine tells the model which paths bubblewrap allows, in a list that it cuts short.
+        # Naming the workspace twice pushes a path with the session id off the end of that list, so
+        # every conversation gets the same text, and the prompt cache can serve it.
         add_dirs=[workspace],
         model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
         # A snapshot would double each transcript, and hold old conversations to an old prompt.
@@ -1663,22 +1672,22 @@ def engine_options(
         allowed_tools=sorted(filter(None, rules)),
         # bypassPermissions refuses to run as root, and would confine nothing.
         permission_mode="dontAsk",
-        # Or hooks and a CLAUDE.md that one request writes would take effect in the next.
+        # With any source, a hook or a CLAUDE.md that one turn writes takes effect in the next.
         setting_sources=[],
         strict_mcp_config=True,
         extra_args={
             "safe-mode": None,  # no search for skills, plugins or styles either
-            "thinking-display": "summarized",  # or thinking is billed, but comes back empty
+            "thinking-display": "summarized",  # by default, thinking is billed but empty
         },
         settings=json.dumps(engine_settings()),
-        sandbox=scratch.sandbox(),
+        sandbox=temp_folders.sandbox(),
         hooks=hooks,
         max_turns=config.max_steps,
         max_budget_usd=start.budget_usd or config.max_budget_usd,
         output_format=start.schema and {"type": "json_schema", "schema": start.schema},
         include_partial_messages=True,
         max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
-        env=engine_variables() | scratch.variables() | guard.variables(),
+        env=engine_variables() | temp_folders.variables() | guard.variables(),
     )
 
 
@@ -1687,7 +1696,7 @@ def engine_variables() -> dict[str, str]:
     variables |= ENGINE_VARIABLES
     our_python = os.path.dirname(sys.executable)  # first, because it is the one that has pandas
     variables["PATH"] = os.pathsep.join([our_python, *os.get_exec_path()])
-    # `Scratch` moves MPLCONFIGDIR, where matplotlib would have found the operator's chart style.
+    # Commands get another MPLCONFIGDIR, so the operator's chart style has to be named.
     style = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR")
     variables["MATPLOTLIBRC"] = os.path.abspath(style or Path.home() / ".config/matplotlib")
     if "CLAUDE_CONFIG_DIR" in os.environ:
@@ -1699,10 +1708,10 @@ def engine_variables() -> dict[str, str]:
 def engine_settings() -> dict[str, object]:
     config_pattern = re.sub(r"[][()?\\]", "*", str(config_dir()))  # these have meanings in a rule
     return {
-        # Or another Claude session on this machine could start a turn.
+        # Without this, another Claude session on this machine could start a turn.
         "crossSessionInbound": "refuse",
         "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in UNUSED_PLUGINS},
-        # Or the file tools could read every stored conversation of the workspace.
+        # Without this, the file tools could read every transcript of the workspace.
         "permissions": {"deny": [f"Read(/{config_pattern}/**)"]},
     }
 
@@ -1712,7 +1721,7 @@ def on_cloud() -> bool:
     return any(flag.strip().lower() in ("1", "true", "yes", "on") for flag in flags)
 
 
-# --- Stored conversations ---
+# --- Transcripts ---
 
 TITLE_CHARS = 100
 PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
@@ -1725,7 +1734,7 @@ HistoryEvent = Progress | UserMessage
 
 
 @dataclass(frozen=True)
-class Stored:
+class Transcript:
     """A conversation, as its transcript has it."""
 
     rows: tuple[Row, ...] = ()
@@ -1744,21 +1753,21 @@ class Stored:
     def history(self) -> History:
         history = History([], [])
         seen_rows: set[str | None] = set()
-        answer_calls: set[object] = set()  # which a stream does not show either
+        output_calls: set[object] = set()  # which a stream does not show either
         for row in self.rows:
             if row.id in seen_rows:  # a compaction writes some rows again
                 continue
             seen_rows.add(row.id)
             for event in row.events:
-                if event.get("tool_name") == ANSWER_TOOL:
-                    answer_calls.add(event.get("tool_id"))
-                if event.get("tool_id") not in answer_calls:
+                if event.get("tool_name") == OUTPUT_TOOL:
+                    output_calls.add(event.get("tool_id"))
+                if event.get("tool_id") not in output_calls:
                     history.events.append(event)
                     history.offsets.append(row.offset)
         return history
 
 
-NOTHING_PENDING = Stored()  # for a conversation that exists, and has no deferred call
+NOTHING_PENDING = Transcript()  # for a conversation that exists, and has no deferred call
 
 
 class History(NamedTuple):
@@ -1786,18 +1795,18 @@ class TranscriptFile(NamedTuple):
     path: str
 
 
-class TranscriptStore:
+class Transcripts:
     """One workspace's transcripts. No public call of the SDK gives what we need of them."""
 
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
         self._summaries: dict[TranscriptFile, Summary | None] = {}
 
-    def read(self, session_id: str) -> Stored | None:
+    def read(self, session_id: str) -> Transcript | None:
         with unless_unreadable(), self._path(session_id).open("rb") as file:
             rows = tuple(rows_in(file, CHAINED))
             if self._first_question(rows) is not None:
-                return Stored(rows)
+                return Transcript(rows)
         return None
 
     def totals(self, session_id: str) -> Totals:
@@ -1983,7 +1992,7 @@ def unless_unreadable() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in OUT_OF_DESCRIPTORS:  # or every file would seem to be gone
+        if error.errno in OUT_OF_DESCRIPTORS:  # passing over it would make every file seem gone
             raise
 
 
@@ -2048,7 +2057,7 @@ def parse_row(raw: dict[str, Any], offset: int) -> Row:
         case {"attachment": {"type": "hook_deferred_tool", "toolUseID": str(tool_id)} as call}:
             row.deferred_call = approval_of(tool_id, call["toolName"], call["toolInput"])
         case {"message": {"model": "<synthetic>"}}:
-            pass  # the engine's complaint, dressed as the model's reply
+            pass  # the engine's error, dressed as the model's reply
         case {"message": {"content": [*blocks]}}:
             row.events = list(events_in(blocks, from_model=raw["type"] == "assistant"))
             row.returned_calls = tuple(
@@ -2103,29 +2112,29 @@ INTERRUPTS = 20  # sent in that time
 class Process:
     """Starts and ends an engine's process, in bounded time whatever state that is in."""
 
-    def __init__(self, options: sdk.ClaudeAgentOptions, scratch: Scratch) -> None:
+    def __init__(self, options: sdk.ClaudeAgentOptions, temp_folders: TempFolders) -> None:
         self.client = sdk.ClaudeSDKClient(replace(options, stderr=self._on_stderr))
-        self.scratch = scratch
+        self.temp_folders = temp_folders
         self.info: dict[str, Any] = {}
         self._connecting: asyncio.Task[None] | None = None
-        self._schema_fault: str | None = None
+        self._schema_error: str | None = None
         self._lifeline: tuple[int, ...] = ()
 
     async def start(self) -> None:
-        self.scratch.create()
+        self.temp_folders.create()
         # A task that is never cancelled, because the SDK would then wait 10 s for a frozen engine.
         self._connecting = asyncio.create_task(self._connect())
         await asyncio.wait([self._connecting], timeout=START_SECONDS)
         if not self._connecting.done():
             raise EngineError(f"It did not start in {START_SECONDS} s.")
-        if self._schema_fault and self._connecting.exception():
-            raise Failure("bad_schema", f"output_schema{clip(self._schema_fault)}")
+        if self._schema_error and self._connecting.exception():
+            raise Failure("bad_schema", f"output_schema{clip(self._schema_error)}")
         self._connecting.result()
         self._end_with_the_server()
         self.info = await self.client.get_server_info() or {}
         if self.client.options.sandbox and not self.info["sandbox_enabled"]:
             raise EngineError("It started without its sandbox.")
-        self.scratch.note_sockets()
+        self.temp_folders.note_sockets()
 
     async def _connect(self) -> None:
         """The SDK reports a crash, but waits a minute for an engine that left with status 0.
@@ -2169,7 +2178,7 @@ class Process:
         deadline.cancel()
         for end in self._lifeline:
             os.close(end)
-        await asyncio.to_thread(self.scratch.remove)
+        await asyncio.to_thread(self.temp_folders.remove)
 
     async def _interrupt(self, on_message: Callable[[sdk.Message], None]) -> None:
         async def insist() -> None:
@@ -2178,7 +2187,7 @@ class Process:
                 await asyncio.sleep(RESULT_SECONDS / INTERRUPTS)
 
         async def drain() -> None:
-            # The answer queues behind unread messages, and the SDK leaks a pipe if any remain.
+            # The result queues behind unread messages, and the SDK leaks a pipe if any remain.
             async for message in self.client.receive_response():
                 on_message(message)
 
@@ -2189,7 +2198,7 @@ class Process:
         await asyncio.gather(*steps, return_exceptions=True)  # both fail if it is dead
 
     def fit(self) -> bool:
-        return self._pid() is not None and self.scratch.intact()
+        return self._pid() is not None and self.temp_folders.intact()
 
     def kill(self) -> None:
         if pid := self._pid():
@@ -2206,12 +2215,12 @@ class Process:
         return child is not None and child.returncode == 0
 
     def _child(self) -> Any:
-        """The SDK has no public way to an engine that does not answer."""
+        """The SDK has no public way to an engine that does not respond."""
         return getattr(self.client._transport, "_process", None)
 
     def _on_stderr(self, line: str) -> None:
         if self.client.options.output_format and "--json-schema" in line:
-            self._schema_fault = line.partition("--json-schema")[2]
+            self._schema_error = line.partition("--json-schema")[2]
         warn("engine_stderr", clip(line))
 
 
@@ -2222,7 +2231,7 @@ LONGEST_TMPDIR_FOR_SOCKETS = 48
 TMPDIR_TOO_LONG = f"TMPDIR is over the {LONGEST_TMPDIR_FOR_SOCKETS} bytes that bubblewrap can use"
 
 
-class Scratch:
+class TempFolders:
     """One engine's temp folders.
 
     Every engine of a workspace has the same root, across restarts too. The engine names the root
@@ -2361,9 +2370,9 @@ class FontCache:
         variables = {name: os.environ[name] for name in plain_variables()}
         with suppress(OSError), tempfile.TemporaryDirectory(dir=self._folder.parent) as parent:
             draft = os.path.join(parent, "fonts")
-            complaint = complaint_of(command, variables | {"MPLCONFIGDIR": draft})
-            self._has_failed = complaint is not None
-            if complaint is None:
+            stderr = stderr_if_failed(command, variables | {"MPLCONFIGDIR": draft})
+            self._has_failed = stderr is not None
+            if stderr is None:
                 os.rename(draft, self._folder)
 
 
@@ -2406,9 +2415,9 @@ def remove_tree(path: Path) -> None:
     # A command can leave what that cannot remove: read-only folders, or a thousand levels.
     with suppress(OSError):
         if path.is_dir() and not path.is_symlink():
-            complaint_of(["chmod", "-R", "u+rwx", str(path)])
+            stderr_if_failed(["chmod", "-R", "u+rwx", str(path)])
         if os.path.lexists(path):
-            complaint_of(["rm", "-rf", str(path)])
+            stderr_if_failed(["rm", "-rf", str(path)])
 
 
 # --- Walls ---
@@ -2467,12 +2476,12 @@ class Bubblewrap:
             raise NoWall(f"{TMPDIR_TOO_LONG}, and /tmp is read-only")
         trial = ["bwrap", "--unshare-user", "--unshare-net", "--unshare-pid"]
         trial += ["--ro-bind", "/", "/", "--dev", "/dev"]
-        if complaint_of([*trial, "--proc", "/proc", "true"]) is None:
+        if stderr_if_failed([*trial, "--proc", "/proc", "true"]) is None:
             return cls(mounts_proc=True)
-        complaint = complaint_of([*trial, "true"])  # most containers allow only this
-        if complaint is None:
+        stderr = stderr_if_failed([*trial, "true"])  # most containers allow only this
+        if stderr is None:
             return cls(mounts_proc=False)
-        raise NoWall(f"bubblewrap cannot run here ({complaint})")
+        raise NoWall(f"bubblewrap cannot run here ({stderr})")
 
     def settings(self, also_hidden: list[Path]) -> sdk.SandboxSettings:
         hidden_variables = sorted(os.environ.keys() - plain_variables())
@@ -2523,9 +2532,9 @@ class Landlock:
             rules = Path(folder, "rules")
             rules.write_bytes(wall.rules(workspace, root, root / "trial"))
             trial = [sys.executable, "-IS", str(launcher), str(rules), "true"]
-            complaint = complaint_of(trial, variables={})
-        if complaint is not None:
-            cause = complaint.rpartition("could not be confined: ")[2]
+            stderr = stderr_if_failed(trial, variables={})
+        if stderr is not None:
+            cause = stderr.rpartition("could not be confined: ")[2]
             raise NoWall(f"Landlock cannot confine a command here ({cause})")
         return wall
 
@@ -2573,7 +2582,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def complaint_of(command: list[str], variables: Mapping[str, str] | None = None) -> str | None:
+def stderr_if_failed(command: list[str], variables: Mapping[str, str] | None = None) -> str | None:
     """Run it. Gives what it said as it failed, on one line, or None if it succeeded."""
     done = subprocess.run(command, env=variables, cwd="/", capture_output=True, check=False)
     return " ".join(os.fsdecode(done.stderr).split()) if done.returncode else None

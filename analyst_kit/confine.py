@@ -67,7 +67,7 @@ def keep(rules: dict[str, list[str]], command: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     end_with_parent(signal.SIGTERM)
     os.setsid()
-    # Or `nohup` and `setsid` would leave orphans to init, where they could not be found.
+    # Without this, `nohup` and `setsid` leave orphans to init, where they cannot be found.
     call("prctl", "prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     shell = os.fork()
     if shell == 0:
@@ -222,7 +222,7 @@ def restrict_files(rules: dict[str, list[str]], version: int) -> None:
         allow_path(path, all_rights)
     for path in DEVICES:
         allow_path(path, READ_FILE | WRITE_FILE | TRUNCATE)
-    for output in (1, 2):  # or `> /dev/stderr`, which opens it again, would be refused
+    for output in (1, 2):  # `> /dev/stderr` opens the file again, so it needs a rule
         if stat.S_ISREG(os.fstat(output).st_mode):
             allow(output, WRITE_FILE | TRUNCATE)
     call("Landlock", "syscall", RESTRICT_SELF, ruleset, 0)
@@ -329,7 +329,7 @@ def system_call_filter(machine: str, *, guard_truncation: bool) -> list[bytes]:
 
     for name in ("add_key", "request_key", "keyctl"):  # the user's keyring can hold credentials
         steps += if_equal(numbers[name], REFUSE)
-    # Or it could lower the limits of the server, which runs as the same user.
+    # Without this, it could lower the limits of the server, which runs as the same user.
     only_its_own = load(ARGUMENTS[0]) + unless_equal(0, REFUSE)
     steps += if_equal(numbers["prlimit64"], only_its_own + ALLOW)
 

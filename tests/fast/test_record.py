@@ -1,4 +1,4 @@
-"""The record on a bare folder. Each replica is a `Turns` on a fake pool."""
+"""The record on a bare folder. Each replica is a `Scheduler` on a fake pool."""
 
 import asyncio
 import errno
@@ -13,7 +13,7 @@ import claude_agent_sdk as sdk
 import pytest
 
 import service
-from service import Refusal, Settings, Turns
+from service import Refusal, Scheduler, Settings
 from tests.support.fake_pool import FakePool, question, story
 from tests.support.messages import deltas, result, streamed
 from translator import Failure
@@ -26,7 +26,7 @@ FULL = OSError(errno.ENOSPC, "No space left on device")
 
 @pytest.fixture
 def replica(tmp_path):
-    return lambda **settings: Turns(Settings(workspace=tmp_path, **settings), FakePool())
+    return lambda **settings: Scheduler(Settings(workspace=tmp_path, **settings), FakePool())
 
 
 async def begun(turns, key=None, **fields):
@@ -47,7 +47,7 @@ async def finished(turns, key=None, words="x", **fields):
 
 
 def rejoin(turns):
-    return turns.record.events_of(turns.record.latest(SESSION))
+    return turns.record.feed_of(turns.record.latest(SESSION))
 
 
 def outcomes(turns):
@@ -128,7 +128,7 @@ async def test_a_full_disk_leaves_no_gap_and_the_record_agrees_with_the_stream(r
     turns = replica()
     events = await begun(turns, mode="plan")
     with monkeypatch.context() as full:
-        full.setattr(service.TurnWriter, "_flush", Mock(side_effect=FULL))
+        full.setattr(service.RecordWriter, "_flush", Mock(side_effect=FULL))
         turns.pool.play(*deltas(*"kept"))
         await events.until(lambda: events.count == 5)
         if freed:
@@ -147,7 +147,7 @@ async def test_a_volume_without_links_or_locks_is_named_before_any_turn_is_paid_
     turns = replica()
     ending = (await story(await turns.begin(question(key)))).ending
     assert ending["code"] == "disk_full" and "flock and hard links" in ending["message"]
-    assert (await turns.trouble()).message == ending["message"] and turns.pool.jobs == []
+    assert (await turns.problem()).message == ending["message"] and turns.pool.jobs == []
 
 
 async def test_a_follow_up_that_was_overtaken_as_it_read_the_conversation_is_refused(replica):
@@ -231,11 +231,11 @@ async def test_the_sweep_takes_old_keys_and_leftovers_but_nothing_in_use(replica
     running = await turns.begin(question("running"))
     (folder,) = config_dir.glob("analyst-stream/*")
     (folder / "running/left").touch()
-    for path in [*folder.glob("running/*"), folder / "keys" / service.digest("expired")]:
+    for path in [*folder.glob("running/*"), folder / "keys" / service.sha256_of("expired")]:
         os.utime(path, (0, 0))
     for path in turns.record._old_files():
         turns.record._remove_if_unused(path)
-    assert set(os.listdir(folder / "keys")) == {service.digest("recent"), service.digest("running")}
+    assert set(os.listdir(folder / "keys")) == {service.sha256_of("recent"), service.sha256_of("running")}
     assert os.listdir(folder / "running") == [running.ending_id.removesuffix("-end")]
     assert outcomes(turns) == ["complete"] * 2
     await turns.shut_down(0)

@@ -7,14 +7,14 @@ import random
 import pytest
 
 from tests.support.transcripts import plant
-from translator import Summary, TranscriptStore
+from translator import Summary, Transcripts
 
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "home/.claude"))
     (tmp_path / "workspace").mkdir()
-    return TranscriptStore(tmp_path / "workspace")
+    return Transcripts(tmp_path / "workspace")
 
 
 def history(store, session_id):

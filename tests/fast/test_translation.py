@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.grammar import Story
 from tests.support.messages import INIT, api_retry, cut_call, result, said, tool_call, whole_call
-from translator import Totals, Translation, clip, decide
+from translator import Totals, Translation, clip, objection_to
 
 
 def tell(*messages, turn=None):
@@ -142,5 +142,5 @@ def test_a_clipped_result_keeps_its_end():
 
 def test_the_hook_refuses_an_input_past_the_nesting_limit():
     deepest, too_deep = (json.loads("[" * levels + "]" * levels) for levels in (200, 201))
-    assert decide("auto", "StructuredOutput", deepest) is None and clip(deepest) == deepest
-    assert "200 deep" in str(decide("auto", "StructuredOutput", too_deep))
+    assert objection_to("auto", "StructuredOutput", deepest) is None and clip(deepest) == deepest
+    assert "200 deep" in str(objection_to("auto", "StructuredOutput", too_deep))

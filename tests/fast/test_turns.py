@@ -1,11 +1,11 @@
-"""`Turn` and `Turns` on a fake pool, whose engine is a queue of SDK messages."""
+"""`RunningTurn` and `Scheduler` on a fake pool, whose engine is a queue of SDK messages."""
 
 import asyncio
 
 import pytest
 
 import service
-from service import Refusal, Settings, Turns
+from service import Refusal, Scheduler, Settings
 from tests.support.fake_pool import FakePool, question, story
 from tests.support.messages import INIT, deltas, result, streamed
 from translator import Failure
@@ -20,7 +20,7 @@ def pool():
 
 @pytest.fixture
 def turns(pool, tmp_path):
-    return Turns(Settings(workspace=tmp_path, max_concurrency=1), pool)
+    return Scheduler(Settings(workspace=tmp_path, max_concurrency=1), pool)
 
 
 async def test_early_late_and_stalled_readers_get_the_same_events(turns, pool):
@@ -39,10 +39,10 @@ async def test_the_first_reason_to_stop_stands_and_the_slot_is_freed(turns, pool
     (turn,) = turns.running
     if begun:
         pool.play(INIT)
-        await turn.events.until(lambda: turn.events.start)
+        await turn.feed.until(lambda: turn.feed.start)
     turn.stop("timeout")
     turn.stop("client_left")
-    assert (await story(turn.events)).outcome == "timeout"
+    assert (await story(turn.feed)).outcome == "timeout"
     assert not turns.running and not turns.slots.locked()
 
 
@@ -50,9 +50,9 @@ async def test_a_finished_turn_cannot_be_stopped(turns, pool):
     await turns.begin(question())
     (turn,) = turns.running
     pool.play(INIT, result())
-    await turn.events.until(lambda: turn.finishing)
+    await turn.feed.until(lambda: turn.finishing)
     turn.stop("timeout")
-    assert (await story(turn.events)).outcome == "complete"
+    assert (await story(turn.feed)).outcome == "complete"
 
 
 @pytest.mark.parametrize(("error", "code"), [(Failure("max_steps"), "max_steps"), (KeyError("bug"), "engine_failed")])

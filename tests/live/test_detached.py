@@ -1,4 +1,4 @@
-"""Turns that outlive their connection: rejoining, stopping and retrying."""
+"""Scheduler that outlive their connection: rejoining, stopping and retrying."""
 
 import socket
 import uuid

@@ -146,7 +146,7 @@ def test_the_step_and_budget_limits_end_a_runaway(start):
 
 
 def test_the_time_limit_stops_the_command_and_reports_what_was_made(lab, start):
-    server = start(patch={"service.Turn._publish": "timing_out_in_a_command"})
+    server = start(patch={"service.RunningTurn._publish": "timing_out_in_a_command"})
     story = server.chat(script(bash("sleep 99 & echo x > made.txt; wait")))
     assert (story.outcome, story.ending["files"], story.results) == ("timeout", ["made.txt"], [])
     eventually(lambda: not lab.processes("sleep 99"))

@@ -65,7 +65,7 @@ def test_a_client_that_stops_reading_is_dropped(start, patience):
 
 
 def test_a_turn_stopped_in_a_flood_of_text_waits_for_its_engine(start):
-    patch = {"service.Turn._publish": "timing_out_at_the_word_stop"}
+    patch = {"service.RunningTurn._publish": "timing_out_at_the_word_stop"}
     server = start(patch=patch, ANALYST_WARM_ENGINES=0)
     ending = server.chat(script(bash("true"), {"text": "word " * 50 + "stop " + "word " * 2000})).ending
     assert ending["code"] == "timeout" and ending["total_cost_usd"] > 0 and not server.engines()

@@ -6,20 +6,20 @@ from types import SimpleNamespace
 
 from service import Question
 from tests.support.grammar import Story
-from translator import Stored
+from translator import Transcript
 
 
 class FakePool:
     def __init__(self):
         self.messages, self.jobs = asyncio.Queue(), []
-        self.store = SimpleNamespace(problem=lambda: None, size=lambda _: 1, delete=lambda _: None)
+        self.transcripts = SimpleNamespace(problem=lambda: None, size=lambda _: 1, delete=lambda _: None)
 
     def play(self, *messages):
         for message in messages:
             self.messages.put_nowait(message)
 
     async def look_up(self, session_id):
-        return Stored()
+        return Transcript()
 
     async def release(self, session_id):
         pass

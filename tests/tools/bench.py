@@ -150,7 +150,7 @@ def team(lab):
 
 
 def starts(lab):
-    """Turns that need an engine of their own."""
+    """Scheduler that need an engine of their own."""
     server, times = warmed(lab), {"schema": [], "budget": [], "yes": []}
     for _ in range(10):
         answer = INSTANT | tool("StructuredOutput", total=1)
