@@ -1,23 +1,31 @@
 """A data analyst behind POST /chat, streaming its work as server-sent events: the HTTP side.
 
-Its sections, in order:
+docs/development.md has its glossary. First what a client or an operator meets:
 
-POST /chat              where a request comes in, and how it is answered
-Scheduler                   who may begin one, and `RunningTurn`, which runs it to its one ending
-A turn's events         what its readers read
-The record              every turn on disk: finding one, keys, and the lock between replicas
-A turn's file           writing it, reading it and following it
-Refusals                what is turned away before any turn
+The routes              every route, and the parts that their handlers work with
+Settings                the ANALYST_* variables
+Refusals                what is turned away before any turn, and every status
+POST /chat              where a question comes in, and how the response is chosen
 Reading a request       the fields of a question, and a body's limits
-Conversations           the routes under /sessions
-Files                   the routes under /files
-The workspace           the agent's folder, as clients may reach it
+/sessions, /files, GET / and /healthz
+
+Then a turn:
+
+Turns                   `Scheduler` lets one begin, and `RunningTurn` runs it to its one ending
+A turn's feed           what its readers read
+Conversations           turns and transcripts, read back
 Artifacts               which files a turn has changed
+
+Last, the machinery:
+
+The record              every turn on disk: finding one, keys, and the locks between replicas
+A turn's file           writing it, reading it and following it
+The workspace           the agent's folder, as clients may reach it
+Plumbing                files, locks and times
 Who gets in             the token, origins and local callers
 Connections             clients that stall
-Settings                the ANALYST_* variables
 The log                 one JSON object a line
-The application         the routes, the start and the shutdown
+The application         the start and the shutdown
 
 Blocking work goes to two sets of threads, so that no number of requests can hold up a turn: routes
 use `run_in_threadpool`, and turns use `asyncio.to_thread`.
@@ -82,13 +90,38 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-import translator
-from translator import Code, Ending, Failure, Progress, log, log_bug, warn
+# All that this module uses of the other.
+from translator import (
+    BRIEF,
+    TOOL_RULES,
+    Approvals,
+    Code,
+    Ending,
+    EngineConfig,
+    Failure,
+    Job,
+    Mode,
+    NoWall,
+    Pool,
+    Progress,
+    SessionStart,
+    StartOptions,
+    Summary,
+    Transcript,
+    Transcripts,
+    Translation,
+    Wall,
+    YesOrNo,
+    config_dir,
+    first_wall_that_stands,
+)
 
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
 __version__ = "0.3.0"
 
 # --- The routes ---
+# A handler reads the request, calls one of the parts below, and shapes the response. To refuse, it
+# raises a `Refusal`. A new route also gets a line in `USAGE`.
 
 
 def routes() -> list[Route]:
@@ -108,7 +141,22 @@ def routes() -> list[Route]:
     ]
 
 
+class Parts(NamedTuple):
+    """What the handlers work with."""
+
+    settings: Settings
+    scheduler: Scheduler  # begins and stops turns
+    conversations: Conversations  # reads them back
+    workspace: Workspace
+
+
+def parts_of(request: Request) -> Parts:
+    parts: Parts = request.app.state.parts
+    return parts
+
+
 # --- Settings ---
+# A new one is a field of `Settings`, with one of the parsers above it, and a row in docs/deploy.md.
 
 WALLS = ("bubblewrap", "landlock")  # the stronger first
 SECRETS_FROM_FILES = ("ANALYST_TOKEN", "ANTHROPIC_API_KEY")
@@ -164,7 +212,7 @@ def parse_token(text: str) -> str:
 
 
 def parse_tools(text: str) -> object:
-    tool_name = one_of({name.lower(): name for name in translator.TOOL_RULES})
+    tool_name = one_of({name.lower(): name for name in TOOL_RULES})
     return several(tool_name)(parse_text(text))
 
 
@@ -195,7 +243,7 @@ class Settings:
     workspace: Path = setting(parse_folder("workspace"), parse_folder)
     model: str = setting("claude-haiku-4-5", parse_text)
     tools: tuple[str, ...] = setting(("Read", "Glob", "Grep", "Bash", "Write"), parse_tools)
-    system_prompt: str = setting(translator.BRIEF, parse_text)
+    system_prompt: str = setting(BRIEF, parse_text)
     cors_origins: tuple[str, ...] = setting(("http://localhost:3000",), several(parse_origin))
     token: str | None = setting(None, parse_token)
     allow_anonymous: bool = setting(False, one_of(BOOLEANS))
@@ -225,7 +273,7 @@ class Settings:
         if "*" in self.cors_origins and self.local_only:
             cause = "ANALYST_CORS_ORIGINS=* would let any web page run commands here."
             raise ValueError(f"{cause} Set ANALYST_TOKEN too.")
-        if translator.config_dir().resolve().is_relative_to(self.workspace.resolve()):
+        if config_dir().resolve().is_relative_to(self.workspace.resolve()):
             cause = "ANALYST_WORKSPACE contains CLAUDE_CONFIG_DIR, which holds the login."
             raise ValueError(f"{cause} Move one of the two.")
 
@@ -267,7 +315,7 @@ def load_secret_files() -> None:
 # --- Refusals ---
 # Raise a `Refusal` for a request that is no turn: its code has a status here, and it is not logged.
 # A turn that cannot run has a `Failure`, which becomes an `error` event and a line in the log;
-# `response_for` gives that a status if there is no stream.
+# `status_of` gives that a status if there is no stream.
 
 STATUSES = {
     "bad_json": 400,
@@ -283,6 +331,7 @@ STATUSES = {
     "too_large": 413,
     "bad_upload": 415,
     "invalid": 422,
+    "bad_schema": 422,
     "internal_error": 500,
     "busy": 503,
     "workspace_missing": 503,
@@ -306,6 +355,16 @@ class Refusal(Exception):
         return json_response(body, self.status)
 
 
+def status_of(ending: Ending, *, began: bool) -> int:
+    if ending["type"] == "complete":
+        return 200
+    if began or ending["code"] in ("stopped", "interrupted"):
+        return 424  # never a 5xx, on which proxies and `curl --retry` would pay for it again
+    if ending["code"] in ("stale_approval", "bad_schema"):  # the request is to blame
+        return STATUSES[ending["code"]]
+    return 503  # it cost nothing, so a retry is welcome
+
+
 async def refuse(request: Request, error: Exception) -> Response:
     """The response to whatever a route raises."""
     match error:
@@ -319,7 +378,7 @@ async def refuse(request: Request, error: Exception) -> Response:
             response = Refusal("bad_method", f"This route takes {allowed}. {cure}").response()
             response.headers["Allow"] = allowed
             return response
-        case OSError() if error.errno in translator.OUT_OF_DESCRIPTORS:
+        case OSError() if error.errno in OUT_OF_DESCRIPTORS:
             return Refusal("busy", TOO_MANY_OPEN).response()
         case HTTPException():
             return Refusal("not_found", "No such route. GET / lists them.").response()
@@ -337,21 +396,14 @@ def json_response(body: Mapping[str, object], status: int = 200) -> Response:
 MAX_BODY_BYTES = 1 << 20
 KEEP_ALIVE_SECONDS = 3  # httpx gives up after 5
 COALESCE_SECONDS = 0.001  # a burst of tokens goes out in a few writes, not one each
-# For a turn that fails before it begins. Any other code is a 503, which invites a retry.
-STATUSES_BEFORE_START = {
-    "stale_approval": 409,
-    "bad_schema": 422,
-    "stopped": 424,
-    "interrupted": 424,
-}
 UPLOAD_INSTEAD = "Upload data with PUT /files/NAME and ask about the file."
 
 
 async def chat(request: Request) -> ASGIApp:
     body = b"".join([chunk async for chunk in body_chunks(request, MAX_BODY_BYTES, UPLOAD_INSTEAD)])
     question = Question.parse(body, request.headers.get("idempotency-key"))
-    turns = turns_of(request)
-    feed = await turns.begin(question)
+    scheduler = parts_of(request).scheduler
+    feed = await scheduler.begin(question)
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -360,7 +412,7 @@ async def chat(request: Request) -> ASGIApp:
                 await response(scope, receive, send)
         finally:
             if not question.outlives_its_client:
-                turns.stop(feed, "client_left")  # this does nothing to a turn that has ended
+                scheduler.stop(feed, "client_left")  # this does nothing to a turn that has ended
 
     return respond
 
@@ -378,11 +430,7 @@ async def response_for(question: Question, feed: Feed) -> Response:
         if feed.start:
             return json_response(feed.start, 202)
     ending = await feed.ended()
-    if ending["type"] == "complete":
-        return json_response(ending)
-    if feed.start:  # never a 5xx, on which proxies and `curl --retry` would pay for it again
-        return json_response(ending, 424)
-    return json_response(ending, STATUSES_BEFORE_START.get(ending["code"], 503))
+    return json_response(ending, status_of(ending, began=feed.start is not None))
 
 
 def event_stream(frames: AsyncIterator[bytes]) -> Response:
@@ -406,11 +454,6 @@ async def unless_hung_up(
         hung_up.cancel()
 
 
-def turns_of(request: Request) -> Scheduler:
-    turns: Scheduler = request.app.state.turns
-    return turns
-
-
 # --- Reading a request ---
 
 MAX_KEY_CHARS = 255
@@ -428,7 +471,7 @@ class Question:
     session_id: str | None = None
     stream: bool = True
     detach: bool = False
-    mode: translator.Mode | None = None
+    mode: Mode | None = None
     approve: str | None = None
     output_schema: dict[str, Any] | None = None
     max_budget_usd: float | None = None
@@ -451,10 +494,10 @@ class Question:
     def outlives_its_client(self) -> bool:
         return self.detach or self.key is not None
 
-    def start_options(self, settings: Settings) -> translator.StartOptions:
+    def start_options(self, settings: Settings) -> StartOptions:
         lowers_the_budget = self.max_budget_usd != settings.max_budget_usd
         budget = self.max_budget_usd if lowers_the_budget else None
-        return translator.StartOptions(self.output_schema, budget)
+        return StartOptions(self.output_schema, budget)
 
     def fingerprint(self) -> str:
         """The same for a request and its retry."""
@@ -513,7 +556,7 @@ def as_flag(value: object) -> bool | None:
 
 def as_mode(value: object) -> str | None:
     mode = value.strip().lower() if isinstance(value, str) else None
-    return mode if mode in get_args(translator.Mode) else None
+    return mode if mode in get_args(Mode) else None
 
 
 def as_approval_id(value: object) -> str | None:
@@ -606,7 +649,7 @@ async def body_chunks(request: Request, limit: int, cure: str) -> AsyncIterator[
         yield chunk
 
 
-# --- Conversations ---
+# --- /sessions ---
 
 NOBODY_LISTENS = Response(status_code=204)
 NO_SUCH_SESSION = "No such conversation in this workspace."
@@ -616,91 +659,26 @@ SESSION_BUSY = "That conversation has a turn running. Wait for it to end, or sto
 async def list_sessions(request: Request) -> Response:
     limit = query_count(request, "limit", 50, 500)
     offset = query_count(request, "offset", 0, 10**9)
-    page = await run_in_threadpool(sessions_page, turns_of(request), limit, offset) if limit else []
+    conversations = parts_of(request).conversations
+    page = await run_in_threadpool(conversations.page, limit, offset) if limit else []
     return json_response({"sessions": page})
-
-
-def sessions_page(turns: Scheduler, limit: int, offset: int) -> list[dict[str, object]]:
-    running = {turn.session_id: turn.head for turn in turns.record.running()}
-    just_begun = [
-        translator.Summary.of(session_id, head.message, head.began)
-        for session_id, head in running.items()
-        if session_id and head and head.message and not head.session_id
-    ]
-    return [
-        {
-            "session_id": each.session_id,
-            "title": each.title,
-            "updated": rfc3339(each.updated),
-            "running": each.session_id in running,
-        }
-        for each in turns.pool.transcripts.newest(offset + limit, just_begun)[offset:]
-    ]
 
 
 class Session(HTTPEndpoint):
     async def get(self, request: Request) -> Response:
-        turns = turns_of(request)
+        parts = parts_of(request)
         session_id = session_of(request)
-        body = await run_in_threadpool(read_conversation, turns, session_id)
-        body["files"] = sorted(await turns.workspace.scan(under(f"out/{session_id}/")))
+        body = await run_in_threadpool(parts.conversations.read, session_id)
+        body["files"] = sorted(await parts.workspace.scan(under(f"out/{session_id}/")))
         return await run_in_threadpool(json_response, body)
 
     async def delete(self, request: Request) -> Response:
-        await turns_of(request).delete(session_of(request))
+        await parts_of(request).scheduler.delete(session_of(request))
         return Response(status_code=204)
 
 
-def read_conversation(turns: Scheduler, session_id: str) -> dict[str, object]:
-    while True:
-        latest_path = turns.record.latest_path(session_id)
-        recorded = turns.record.turns(session_id)  # first, so that an ended turn is stored whole
-        transcript = turns.pool.transcripts.read(session_id)
-        if turns.record.latest_path(session_id) == latest_path:  # no turn began meanwhile
-            break
-    latest = recorded[-1] if recorded else None
-    if not (transcript or awaits_its_transcript(latest)):
-        raise Refusal("not_found", NO_SUCH_SESSION)
-    history = transcript.history() if transcript else translator.History([], [])
-    events = history.events
-    if not transcript and latest and latest.running and latest.head and latest.head.message:
-        events = [translator.UserMessage(type="user_message", text=latest.head.message)]
-    return {
-        "session_id": session_id,
-        "running": latest is not None and latest.running,
-        "approval": turns.approvals.pending(session_id, transcript) if transcript else None,
-        "events": events,
-        "turns": [
-            {
-                "message": turn.head.message,
-                "mode": turn.head.mode,
-                "began": rfc3339(turn.head.began),
-                "first_event": history.count_before(turn.head.transcript_size),
-                "ending": turn.ending,
-            }
-            for turn in recorded
-            if turn.head
-        ],
-    }
-
-
-def awaits_its_transcript(latest: RecordedTurn | None) -> bool:
-    """Whether a conversation with no transcript exists all the same.
-
-    The engine writes one a moment after session_start, so a first turn can run or fail without it.
-    In any other case, somebody has removed the transcript.
-    """
-    if latest is None or latest.head is None or latest.head.session_id:
-        return False
-    return latest.ending is None or latest.ending["type"] == "error"
-
-
 async def rejoin(request: Request) -> Response:
-    turns = turns_of(request)
-    session_id = session_of(request)
-    latest = turns.record.latest(session_id)
-    exists = turns.pool.transcripts.size(session_id) or awaits_its_transcript(latest)
-    feed = turns.record.feed_of(latest) if latest and exists else None
+    feed = parts_of(request).conversations.latest_feed(session_of(request))
     if feed is None:
         cause = "No turn of that conversation is on record."
         raise Refusal("not_found", f"{cause} GET /sessions lists what is stored.")
@@ -711,18 +689,7 @@ async def rejoin(request: Request) -> Response:
 
 
 async def stop_turn(request: Request) -> Response:
-    turns = turns_of(request)
-    latest = turns.record.latest(session_of(request))
-    feed = turns.record.feed_of(latest) if latest and latest.running else None
-    if not (latest and latest.head and feed):
-        raise Refusal("not_running", "That conversation has no turn running.")
-    if turns.runs(feed):
-        turns.stop(feed, "stopped")
-    else:
-        try:
-            turns.record.request_stop(latest.head)
-        except OSError as error:
-            raise Refusal("disk_full", cannot_store(explained(error)).message) from None
+    feed = parts_of(request).scheduler.stop_latest(session_of(request))
 
     async def its_ending() -> Response:
         return json_response(await feed.ended())
@@ -736,7 +703,7 @@ def session_of(request: Request) -> str:
     raise Refusal("not_found", f"{NO_SUCH_SESSION} An id is the UUID from a turn's session_start.")
 
 
-# --- Files ---
+# --- /files ---
 
 # The agent writes these files, so a page or an SVG among them must not run as our origin.
 DOWNLOAD_HEADERS = {
@@ -760,8 +727,6 @@ BAD_PATH = (
 )  # fmt: skip
 NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)  # the last is a mount point
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-YEAR_1 = -62135596800
-YEAR_9999 = 253402300799
 
 
 async def list_files(request: Request) -> Response:
@@ -804,7 +769,7 @@ class WorkspaceFile(HTTPEndpoint):
         if path is None:
             rule = "The path must stay in the workspace, and no part of it may begin with a dot."
             raise Refusal("invalid", rule)
-        limit = turns_of(request).settings.max_upload_bytes
+        limit = parts_of(request).settings.max_upload_bytes
         chunks = body_chunks(request, limit, "Raise ANALYST_MAX_UPLOAD_BYTES.")
         with refusing("invalid", "That path cannot be written: {cause}."):
             old, new = await workspace.upload(path, chunks, partial(check_may_change, request))
@@ -917,20 +882,10 @@ def names_version(tags: set[str], version: Version | None) -> bool:
 
 
 def workspace_of(request: Request) -> Workspace:
-    workspace = turns_of(request).workspace
+    workspace = parts_of(request).workspace
     if missing := workspace.problem():
         raise Refusal("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
     return workspace
-
-
-def in_calendar(seconds: float) -> float:
-    """A file system can hold times that a date cannot."""
-    return min(max(seconds, YEAR_1), YEAR_9999)
-
-
-def rfc3339(seconds: float) -> str:
-    moment = datetime.fromtimestamp(in_calendar(seconds), UTC)
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class AnyPath(PathConvertor):
@@ -984,25 +939,14 @@ GET /healthz                    state of the server
 
 
 async def usage(request: Request) -> Response:
-    auth = ' -H "Authorization: Bearer $ANALYST_TOKEN"' if turns_of(request).settings.token else ""
+    auth = ' -H "Authorization: Bearer $ANALYST_TOKEN"' if parts_of(request).settings.token else ""
     text = USAGE.format(version=__version__, url=request.base_url, auth=auth, example=EXAMPLE)
     return PlainTextResponse(text)
 
 
 async def health(request: Request) -> Response:
-    turns = turns_of(request)
-    problem = await turns.problem()
-    wall = turns.pool.config.wall
-    state = {
-        "version": __version__,
-        "problem": problem.message if problem else turns.pool.problem,
-        "running": sum(turn.feed.admitted for turn in turns.running),
-        "waiting": sum(not turn.feed.admitted for turn in turns.running),
-        "idle": len(turns.pool.idle),
-        "sandbox": wall is not None,
-        "confinement": wall.name if wall else None,
-    }
-    return json_response(state, 503 if state["problem"] else 200)
+    state = await parts_of(request).scheduler.health()
+    return json_response({"version": __version__, **state}, 503 if state["problem"] else 200)
 
 
 # --- Turns ---
@@ -1016,17 +960,18 @@ class Snapshot(NamedTuple):
 
     session_id: str
     latest: RecordedTurn | None
-    transcript: translator.Transcript | None
+    transcript: Transcript | None
     problem: Failure | None  # which may be why nothing is stored
 
 
 class Scheduler:
-    """This server's turns in progress, and what they share."""
+    """Decides whether a turn may begin, queues it for a slot, and stops it."""
 
-    def __init__(self, settings: Settings, pool: translator.Pool) -> None:
+    def __init__(self, settings: Settings, pool: Pool) -> None:
         self.settings = settings
         self.pool = pool
-        self.approvals = translator.Approvals(pool.transcripts)
+        self.transcripts = pool.transcripts
+        self.approvals = Approvals(pool.transcripts)
         self.record = Record(settings.workspace, settings.key_seconds)
         self.workspace = Workspace(settings.workspace)
         self.slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
@@ -1045,9 +990,9 @@ class Scheduler:
             async with self.record.locked() if can_clash else nullcontext():
                 return self._earlier_try(question) or self._enqueue(question, found)
         except OSError as error:
-            if error.errno in translator.OUT_OF_DESCRIPTORS:
+            if error.errno in OUT_OF_DESCRIPTORS:
                 raise
-            return turned_away(question, cannot_store(explained(error)))
+            return turned_away(question, Failure.cannot_store(explained(error)))
 
     def _earlier_try(self, question: Question) -> Feed | None:
         earlier = self.record.holder_of(question.key) if question.key else None
@@ -1070,7 +1015,7 @@ class Scheduler:
             self._check_idle(found)
             if found.problem:
                 return turned_away(question, found.problem)
-            transcript_size = self.pool.transcripts.size(found.session_id) or 0
+            transcript_size = self.transcripts.size(found.session_id) or 0
             if not (found.transcript and transcript_size):
                 raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
             yes_or_no = self._yes_or_no_in(question, found.session_id, found.transcript)
@@ -1099,7 +1044,7 @@ class Scheduler:
         async with self.record.locked():
             self._check_idle(found)
             if found.transcript:  # otherwise a transcript of that name is another workspace's
-                self.pool.transcripts.delete(session_id)
+                self.transcripts.delete(session_id)
             await run_in_threadpool(self.record.delete, session_id)
         await self.pool.release(session_id)
 
@@ -1110,8 +1055,8 @@ class Scheduler:
             raise Refusal("invalid", rule)
 
     def _yes_or_no_in(
-        self, question: Question, session_id: str, transcript: translator.Transcript
-    ) -> translator.YesOrNo | None:
+        self, question: Question, session_id: str, transcript: Transcript
+    ) -> YesOrNo | None:
         try:
             return self.approvals.yes_or_no(session_id, transcript, question.approve)
         except Failure as stale:
@@ -1128,17 +1073,38 @@ class Scheduler:
             if turn.feed is feed:
                 turn.stop(code)
 
-    def runs(self, feed: Feed) -> bool:
-        return any(turn.feed is feed for turn in self.running)
+    def stop_latest(self, session_id: str) -> Feed:
+        """Stop the conversation's turn, on whichever replica it runs."""
+        latest = self.record.latest(session_id)
+        feed = self.record.feed_of(latest) if latest and latest.running else None
+        if not (latest and latest.head and feed):
+            raise Refusal("not_running", "That conversation has no turn running.")
+        if any(turn.feed is feed for turn in self.running):
+            self.stop(feed, "stopped")
+            return feed
+        try:
+            self.record.request_stop(latest.head)
+        except OSError as error:
+            raise Refusal("disk_full", Failure.cannot_store(explained(error)).message) from None
+        return feed
+
+    async def health(self) -> dict[str, object]:
+        problem = await self.problem()
+        return {
+            "problem": problem.message if problem else self.pool.problem,
+            "running": sum(turn.feed.admitted for turn in self.running),
+            "waiting": sum(not turn.feed.admitted for turn in self.running),
+            "idle": self.pool.idle_count,
+            "sandbox": self.pool.wall_name is not None,
+            "confinement": self.pool.wall_name,
+        }
 
     async def problem(self) -> Failure | None:
         """What would make any turn fail just now."""
         if missing := self.workspace.problem():
             return Failure("workspace_missing", missing)
-        cause = await asyncio.to_thread(
-            lambda: self.pool.transcripts.problem() or self.record.problem()
-        )
-        return cannot_store(cause) if cause else None
+        cause = await asyncio.to_thread(lambda: self.transcripts.problem() or self.record.problem())
+        return Failure.cannot_store(cause) if cause else None
 
     async def explain(self, failure: Failure) -> Failure:
         """An engine also fails when its folder goes, or a signal reaches our process group."""
@@ -1164,23 +1130,23 @@ class RunningTurn:
 
     def __init__(
         self,
-        turns: Scheduler,
+        scheduler: Scheduler,
         question: Question,
-        yes_or_no: translator.YesOrNo | None,
+        yes_or_no: YesOrNo | None,
         writer: RecordWriter,
     ) -> None:
         self.feed = writer.feed
-        self._turns = turns
+        self._scheduler = scheduler
         self._writer = writer
-        self._translation = translator.Translation()
-        self._artifacts = Artifacts(turns.workspace, self._publish)
+        self._translation = Translation()
+        self._artifacts = Artifacts(scheduler.workspace, self._publish)
         self._stats = TurnStats()
-        self._job = translator.Job(
+        self._job = Job(
             prompt=question.message,
             session_id=question.session_id,
             yes_or_no=yes_or_no,
             mode=writer.head.mode,
-            start_options=question.start_options(turns.settings),
+            start_options=question.start_options(scheduler.settings),
             emit=self._publish,
             before_change=self._artifacts.begin,
         )
@@ -1198,36 +1164,36 @@ class RunningTurn:
             self._writer.close()
 
     async def _outcome(self) -> Failure | None:
-        """Of several failures the first stands: a stop, the engine's, the work's, the scan's."""
+        """Of several failures the first stands: a stop, the work's, the last scan's."""
         self._working = asyncio.create_task(self._work())
         if self._stop_reason:
             self._working.cancel()
         raised = await failure_of(self._working)
-        failure = self._stop_reason or self._translation.failure or raised
+        failure = self._stop_reason or raised
         last_scan = asyncio.create_task(self._artifacts.finish(cut_short=failure is not None))
         scan_failure = await failure_of(last_scan)
         failure = failure or scan_failure
         if failure and failure.code == "engine_failed":
-            return await self._turns.explain(failure)
+            return await self._scheduler.explain(failure)
         return failure
 
     async def _work(self) -> None:
         """The part that `stop` cancels."""
-        turns = self._turns
-        with deadline(turns.settings.queue_seconds, lambda: self.stop("busy")):
-            await turns.slots.acquire()
+        scheduler = self._scheduler
+        with deadline(scheduler.settings.queue_seconds, lambda: self.stop("busy")):
+            await scheduler.slots.acquire()
         try:
             self._stats.left_queue()
-            problem = await turns.problem()
+            problem = await scheduler.problem()
             if self._job.yes_or_no and not problem:
-                turns.approvals.spend(self._job.yes_or_no)
+                scheduler.approvals.spend(self._job.yes_or_no)
             self._writer.admit()  # even with a problem, which a stream gets as an event
             if problem:
                 raise problem
-            with deadline(turns.settings.timeout_seconds, lambda: self.stop("timeout")):
-                await turns.pool.run(self._job, self._translation)
+            with deadline(scheduler.settings.timeout_seconds, lambda: self.stop("timeout")):
+                await scheduler.pool.run(self._job, self._translation)
         finally:
-            turns.slots.release()
+            scheduler.slots.release()
 
     async def _mind_the_record(self) -> None:
         while not self._writer.stop_is_requested():
@@ -1251,7 +1217,7 @@ class RunningTurn:
             ending: Ending = self._translation.error(failure, files)
         else:
             ending = self._translation.ending(files, self._stats.worked_ms())
-        if_not_stored = self._translation.error(Failure("disk_full", translator.NOT_STORED), files)
+        if_not_stored = self._translation.error(Failure.not_stored(), files)
         ending = self._writer.end(self._request_to_a_person(ending), ending, if_not_stored)
         session_id = self._translation.session_id or self._job.session_id
         self._stats.log_turn(session_id, ending, self._translation, failure)
@@ -1286,15 +1252,11 @@ def turned_away(question: Question, failure: Failure) -> Feed:
     feed = Feed(new_turn_id())
     if failure.code not in ("busy", "shutting_down"):  # those two are a status, even for a stream
         feed.admit()
-    nothing_said = translator.Translation()
+    nothing_said = Translation()
     ending = nothing_said.error(failure, [])
     feed.append(ending)
     TurnStats().log_turn(question.session_id, ending, nothing_said, failure)
     return feed
-
-
-def cannot_store(cause: str) -> Failure:
-    return Failure("disk_full", f"{translator.ADVICE['disk_full']} ({cause})")
 
 
 class TurnStats:
@@ -1322,7 +1284,7 @@ class TurnStats:
         self,
         session_id: str | None,
         ending: Ending,
-        translation: translator.Translation,
+        translation: Translation,
         failure: Failure | None,
     ) -> None:
         elapsed_ms = self._elapsed_ms()
@@ -1363,7 +1325,7 @@ def deadline(seconds: float, action: Callable[[], None]) -> Iterator[None]:
         timer.cancel()
 
 
-# --- A turn's events ---
+# --- A turn's feed ---
 
 BATCH_FRAMES = 256
 
@@ -1373,7 +1335,7 @@ class Feed:
 
     def __init__(self, turn_id: str) -> None:
         self.admitted = False  # the turn left the queue with a slot
-        self.start: translator.SessionStart | None = None
+        self.start: SessionStart | None = None
         self.ending: Ending | None = None
         # Not numbered, since a killed server's client may have had more events than the disk has.
         self.ending_id = f"{turn_id}-end"
@@ -1457,6 +1419,88 @@ def frame(event: Progress | Ending) -> bytes:
     return b"data: %s\n\n" % json.dumps(event).encode()
 
 
+# --- Conversations ---
+
+
+class Conversations:
+    """Reads conversations back, from the engine's transcripts and our record together."""
+
+    def __init__(self, record: Record, transcripts: Transcripts) -> None:
+        self._record = record
+        self._transcripts = transcripts
+        self._approvals = Approvals(transcripts)
+
+    def page(self, limit: int, offset: int) -> list[dict[str, object]]:
+        running = {turn.session_id: turn.head for turn in self._record.running()}
+        just_begun = [
+            Summary.of(session_id, head.message, head.began)
+            for session_id, head in running.items()
+            if session_id and head and head.message and not head.session_id
+        ]
+        return [
+            {
+                "session_id": each.session_id,
+                "title": each.title,
+                "updated": rfc3339(each.updated),
+                "running": each.session_id in running,
+            }
+            for each in self._transcripts.newest(offset + limit, just_begun)[offset:]
+        ]
+
+    def read(self, session_id: str) -> dict[str, object]:
+        recorded, transcript = self._read_both(session_id)
+        latest = recorded[-1] if recorded else None
+        if not (transcript or awaits_its_transcript(latest)):
+            raise Refusal("not_found", NO_SUCH_SESSION)
+        history = (transcript or Transcript()).history()
+        events = history.events
+        if not transcript and latest and latest.running and latest.head and latest.head.message:
+            events = [{"type": "user_message", "text": latest.head.message}]
+        return {
+            "session_id": session_id,
+            "running": latest is not None and latest.running,
+            "approval": self._approvals.pending(session_id, transcript) if transcript else None,
+            "events": events,
+            "turns": [
+                {
+                    "message": turn.head.message,
+                    "mode": turn.head.mode,
+                    "began": rfc3339(turn.head.began),
+                    "first_event": history.count_before(turn.head.transcript_size),
+                    "ending": turn.ending,
+                }
+                for turn in recorded
+                if turn.head
+            ],
+        }
+
+    def _read_both(self, session_id: str) -> tuple[list[RecordedTurn], Transcript | None]:
+        """The two agree: a turn that has ended is whole in the transcript, and none is missing."""
+        while True:
+            latest_path = self._record.latest_path(session_id)
+            recorded = self._record.turns(session_id)
+            transcript = self._transcripts.read(session_id)
+            no_turn_began_meanwhile = self._record.latest_path(session_id) == latest_path
+            if no_turn_began_meanwhile:
+                return recorded, transcript
+
+    def latest_feed(self, session_id: str) -> Feed | None:
+        latest = self._record.latest(session_id)
+        exists = self._transcripts.size(session_id) or awaits_its_transcript(latest)
+        return self._record.feed_of(latest) if latest and exists else None
+
+
+def awaits_its_transcript(latest: RecordedTurn | None) -> bool:
+    """Whether a conversation with no transcript exists all the same.
+
+    The engine writes one a moment after session_start, so a first turn can run or fail without it.
+    In any other case, somebody has removed the transcript.
+    """
+    if latest is None or latest.head is None or latest.head.session_id:
+        return False
+    return latest.ending is None or latest.ending["type"] == "error"
+
+
 # --- Artifacts ---
 
 CONVERSATION_FOLDER = re.compile(f"out/({UUID})/")
@@ -1473,7 +1517,7 @@ class Artifacts:
     tool result, while the turn goes on.
     """
 
-    def __init__(self, workspace: Workspace, emit: translator.Emit) -> None:
+    def __init__(self, workspace: Workspace, emit: Callable[[Progress], None]) -> None:
         self.announced: dict[str, None] = {}  # an ordered set
         self._workspace = workspace
         self._emit = emit
@@ -1593,7 +1637,7 @@ class Record:
     def _folder(self) -> Path:
         # Found afresh each time, because the workspace's path may be a link that is moved.
         workspace = sha256_of(os.path.realpath(self._workspace))[:16]
-        return translator.config_dir() / "analyst-stream" / workspace
+        return config_dir() / "analyst-stream" / workspace
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
@@ -1705,7 +1749,7 @@ class Record:
                 os.link(probe, link)
             self._volume_is_fit = True
         except OSError as error:
-            if error.errno not in translator.OUT_OF_DESCRIPTORS:
+            if error.errno not in OUT_OF_DESCRIPTORS:
                 return explained(error)
         finally:
             remove_files(probe, link)
@@ -1718,36 +1762,14 @@ def explained(error: OSError) -> str:
     return str(error.strerror)
 
 
-def sha256_of(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()
-
-
 def stop_marker(record_folder: Path, head: RecordHead) -> Path:
     return record_folder / "running" / f"{head.id}.stop"
 
 
 def turn_numbers(conversation: Path) -> list[int]:
-    with translator.unless_unreadable():
+    with unless_unreadable():
         return sorted(int(name) for name in os.listdir(conversation) if name.isdecimal())
     return []
-
-
-def files_in(folder: Path) -> list[Path]:
-    with translator.unless_unreadable():
-        return list(folder.iterdir())
-    return []
-
-
-def create_file(path: Path) -> int:
-    """A descriptor to write to it. Only the server's user may read it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-
-
-def remove_files(*paths: Path) -> None:
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()
 
 
 # --- A turn's file ---
@@ -1771,14 +1793,14 @@ class RecordHead:
     id: str
     session_id: str | None  # None in a new conversation, whose id is in its session_start
     message: str | None
-    mode: translator.Mode
+    mode: Mode
     began: float  # when it joined the queue
     transcript_size: int  # before the turn, which places it in the conversation's history
     key: str | None  # a digest
     fingerprint: str | None
 
     @classmethod
-    def of(cls, question: Question, mode: translator.Mode, transcript_size: int) -> RecordHead:
+    def of(cls, question: Question, mode: Mode, transcript_size: int) -> RecordHead:
         return cls(
             id=new_turn_id(),
             session_id=question.session_id,
@@ -1947,13 +1969,14 @@ class RecordedTurn:
     running: bool
     modified: float
     head: RecordHead | None  # None if the file is damaged
-    start: translator.SessionStart | None
+    start: SessionStart | None
     ending: Ending | None  # None while it runs
 
     @classmethod
     def read(cls, path: Path) -> RecordedTurn | None:
-        with translator.unless_unreadable(), path.open("rb") as file:
-            running = is_being_written(file.fileno())  # first: once it is not, the file is whole
+        with unless_unreadable(), path.open("rb") as file:
+            # Ask before reading. Asked after, a turn that ended in between would seem interrupted.
+            running = is_being_written(file.fileno())
             status = os.fstat(file.fileno())
             head = RecordHead.parse(file.readline())
             first_events = (parsed(file.readline()), parsed(file.readline()))
@@ -1988,7 +2011,7 @@ class FileFeed(Feed):
 
     @classmethod
     def open(cls, path: Path, head: RecordHead) -> FileFeed | None:
-        with translator.unless_unreadable(), path.open("rb") as file:
+        with unless_unreadable(), path.open("rb") as file:
             if RecordHead.parse(file.readline()) == head:
                 return cls(head, os.dup(file.fileno()), file.tell())
         return None
@@ -2007,7 +2030,8 @@ class FileFeed(Feed):
                 self._close()
 
     def _look(self) -> None:
-        running = is_being_written(self._descriptor)  # first: once it is not, the file is whole
+        # Ask before reading. Asked after, a turn that ended in between would seem interrupted.
+        running = is_being_written(self._descriptor)
         chunk = os.pread(self._descriptor, FOLLOW_BYTES, self._position)
         self._position += len(chunk)
         self._caught_up = running and len(chunk) < FOLLOW_BYTES
@@ -2022,7 +2046,7 @@ class FileFeed(Feed):
     def _take(self, event: Any) -> None:
         if event == ADMITTED:
             self.admit()
-        elif is_start(event) or is_ending(event) or is_in_the_middle(event):
+        elif is_start(event) or is_ending(event) or is_in_the_middle(event):  # skip a damaged line
             self.append(event)
 
     def _give_up(self, error: OSError) -> None:
@@ -2040,21 +2064,17 @@ def is_being_written(descriptor: int) -> bool:
     return False
 
 
-def missing_ending(
-    head: RecordHead, start: translator.SessionStart | None, status: os.stat_result
-) -> Ending:
+def missing_ending(head: RecordHead, start: SessionStart | None, status: os.stat_result) -> Ending:
     """Every reader works out the same one, so nobody has to write it."""
     if stat.S_IMODE(status.st_mode) == ENDING_LOST:
-        failure = Failure("disk_full", translator.NOT_STORED)
+        failure = Failure.not_stored()
     else:
         failure = Failure("interrupted")
     return head.with_advice(error_event(failure, head, start), began=start is not None)
 
 
-def error_event(
-    failure: Failure, head: RecordHead, start: translator.SessionStart | None
-) -> translator.Error:
-    error = translator.Error(type="error", code=failure.code, message=failure.message)
+def error_event(failure: Failure, head: RecordHead, start: SessionStart | None) -> Ending:
+    error: Ending = {"type": "error", "code": failure.code, "message": failure.message}
     if session_id := start["session_id"] if start else head.session_id:
         error["session_id"] = session_id
     return error
@@ -2111,12 +2131,11 @@ def last_line(file: BinaryIO) -> bytes:
 SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
 MAX_NAME_BYTES = 255
 MAX_FOLDER_DEPTH = 500  # `rmtree` takes a frame of the stack and a descriptor for each level
-LOCK_SECONDS = 30
-LOCK_POLL_SECONDS = 0.01
 FOLDER_BUSY = "Another upload or deletion is holding that folder. Try again shortly."
 DRAFT = re.compile(r"\.upload-[0-9a-f]+")
 ABANDONED_SECONDS = 120  # a live upload, on any replica, writes to its draft more often
 Wanted = Callable[[str], bool]  # asked of each path; a folder's ends in a slash
+Visit = Callable[[os.DirEntry[str], str], None]  # given each file, and its path
 Check = Callable[["Version | None"], None]  # raises if the file may not be changed
 
 
@@ -2294,42 +2313,43 @@ class Workspace:
             watcher.expect(path, version)
 
     async def sweep(self) -> None:
-        """Clear abandoned drafts now, and again once those of the last server are old enough."""
-        for pause in (0, ABANDONED_SECONDS):
-            await asyncio.sleep(pause)
-            await self.scan(lambda path: path.endswith("/"))
+        """Clear the drafts of uploads whose server was killed."""
+        while True:
+            with suppress(OSError):  # the next round tries again
+                await self._visit_files(lambda _: True, lambda entry, _: remove_if_abandoned(entry))
+            await asyncio.sleep(ABANDONED_SECONDS)
 
     async def scan(self, wanted: Wanted) -> dict[str, Version]:
-        """The wanted files. It also clears the drafts of uploads whose server was killed."""
-        loop = asyncio.get_running_loop()
         found: dict[str, Version] = {}
-        walk = self._walk(wanted, found)
-        while await loop.run_in_executor(self._scanner, list, islice(walk, SCAN_SLICE)):
-            pass
+
+        def note(entry: os.DirEntry[str], path: str) -> None:
+            is_listed = not entry.name.startswith(".") and wanted(path) and entry.is_file()
+            if is_listed and (not entry.is_symlink() or self.locate(path)):
+                found[path] = Version.of(entry.stat())
+
+        await self._visit_files(wanted, note)
         return found
 
-    def _walk(self, wanted: Wanted, found: dict[str, Version]) -> Iterator[None]:
-        """Fills `found`, and yields at each entry so that it can be run in slices."""
+    async def _visit_files(self, wanted: Wanted, visit: Visit) -> None:
+        loop = asyncio.get_running_loop()
+        walk = self._walk(wanted, visit)
+        while await loop.run_in_executor(self._scanner, list, islice(walk, SCAN_SLICE)):
+            pass
+
+    def _walk(self, wanted: Wanted, visit: Visit) -> Iterator[None]:
+        """Yields at each entry, so that it can be run in slices."""
         folders = [""]
         while folders:
             folder = folders.pop()
-            with translator.unless_unreadable(), os.scandir(self._root / folder) as entries:
+            with unless_unreadable(), os.scandir(self._root / folder) as entries:
                 for entry in entries:
                     yield
-                    name = folder + entry.name
-                    if entry.is_dir(follow_symlinks=False):
-                        if not entry.name.startswith(".") and wanted(name + "/"):
-                            folders.append(name + "/")
-                    elif version := self._visit(entry, name, wanted):
-                        found[name] = version
-
-    def _visit(self, entry: os.DirEntry[str], name: str, wanted: Wanted) -> Version | None:
-        with suppress(OSError):  # files come and go under us
-            if entry.name.startswith("."):
-                remove_if_abandoned(entry)
-            elif wanted(name) and entry.is_file() and (not entry.is_symlink() or self.locate(name)):
-                return Version.of(entry.stat())
-        return None
+                    path = folder + entry.name
+                    if not entry.is_dir(follow_symlinks=False):
+                        with suppress(OSError):  # files come and go under us
+                            visit(entry, path)
+                    elif not entry.name.startswith(".") and wanted(path + "/"):
+                        folders.append(path + "/")
 
 
 async def write_new_file(folder: int, name: str, chunks: AsyncIterator[bytes]) -> Version:
@@ -2343,16 +2363,6 @@ async def write_new_file(folder: int, name: str, chunks: AsyncIterator[bytes]) -
             raise Refusal("invalid", f"The upload is empty. {cure}")
         await run_in_threadpool(os.fsync, file)
         return Version.of(os.fstat(descriptor))
-
-
-async def take_lock(descriptor: int, if_busy: str) -> None:
-    """Against every replica, until the descriptor is closed. Waiting for it takes no thread."""
-    give_up_at = time.monotonic() + LOCK_SECONDS
-    while time.monotonic() < give_up_at:
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        await asyncio.sleep(LOCK_POLL_SECONDS)
-    raise Refusal("busy", if_busy)
 
 
 def check_depth(top: Path) -> None:
@@ -2395,6 +2405,68 @@ def under(prefix: str) -> Wanted:
         return path.startswith(prefix) or (path.endswith("/") and prefix.startswith(path))
 
     return wanted
+
+
+# --- Plumbing ---
+
+# These errors say nothing of the file that was being opened.
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+LOCK_SECONDS = 30
+LOCK_POLL_SECONDS = 0.01
+YEAR_1 = -62135596800
+YEAR_9999 = 253402300799
+
+
+@contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """Leave the block if its file is missing or cannot be read."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in OUT_OF_DESCRIPTORS:  # passing over it would make every file seem gone
+            raise
+
+
+def files_in(folder: Path) -> list[Path]:
+    with unless_unreadable():
+        return list(folder.iterdir())
+    return []
+
+
+def create_file(path: Path) -> int:
+    """A descriptor to write to it. Only the server's user may read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+
+
+def remove_files(*paths: Path) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
+
+
+async def take_lock(descriptor: int, if_busy: str) -> None:
+    """Against every replica, until the descriptor is closed. Waiting for it takes no thread."""
+    give_up_at = time.monotonic() + LOCK_SECONDS
+    while time.monotonic() < give_up_at:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        await asyncio.sleep(LOCK_POLL_SECONDS)
+    raise Refusal("busy", if_busy)
+
+
+def sha256_of(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()
+
+
+def in_calendar(seconds: float) -> float:
+    """A file system can hold times that a date cannot."""
+    return min(max(seconds, YEAR_1), YEAR_9999)
+
+
+def rfc3339(seconds: float) -> str:
+    moment = datetime.fromtimestamp(in_calendar(seconds), UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 # --- Who gets in ---
@@ -2608,11 +2680,21 @@ def short_of_descriptors() -> bool:
 
 # --- The log ---
 
+log = logging.getLogger("analyst_stream")  # translator.py writes to it too
+SDK_NAME = "claude_agent_sdk"
 # For each kind of line but a turn's.
 LOG_LIMIT_LINES = 20
 LOG_LIMIT_SECONDS = 10
 SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|HEADERS")
 SHORTEST_SECRET = 8  # blotting out a value such as "1" would garble every line
+
+
+def warn(event: str, detail: str) -> None:
+    log.warning(event, extra={"fields": {"detail": detail}})
+
+
+def log_bug(error: BaseException) -> None:
+    log.error("bug", exc_info=error, extra={"fields": {}})
 
 
 class JsonLines(logging.Formatter):
@@ -2632,8 +2714,8 @@ class JsonLines(logging.Formatter):
         else:
             line["event"] = "asyncio" if record.name == "asyncio" else "sdk"
             line["detail"] = record.getMessage()
-        # The SDK logs its own error when it answers the hook of a dead engine. That is no bug.
-        if record.exc_info and not isinstance(record.exc_info[1], translator.SdkError):
+        # The SDK logs its own error when it writes to an engine that has died. That is no bug.
+        if record.exc_info and not type(record.exc_info[1]).__module__.startswith(SDK_NAME):
             line["traceback"] = self.formatException(record.exc_info)
         for name in ("detail", "traceback"):
             if line.get(name):
@@ -2667,7 +2749,7 @@ def start_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines())
     handler.addFilter(LogLimit())
-    for logger in (log, translator.sdk_log, logging.getLogger("asyncio")):
+    for logger in (log, logging.getLogger(SDK_NAME), logging.getLogger("asyncio")):
         logger.handlers = [handler]
         logger.propagate = False
         logger.setLevel(logging.INFO if logger is log else logging.WARNING)
@@ -2687,15 +2769,18 @@ def warn_of_likely_mistakes(workspace: Workspace) -> None:
 # --- The application ---
 
 
-def shut_down_on_signals(turns: Scheduler, server: uvicorn.Server) -> None:
+def shut_down_on_signals(scheduler: Scheduler, server: uvicorn.Server) -> None:
     """Uvicorn ends the lifespan only after the requests, which is too late to end the turns."""
     loop = asyncio.get_running_loop()
-    graces: dict[int, float] = {signal.SIGTERM: turns.settings.shutdown_seconds, signal.SIGINT: 0}
+    graces: dict[int, float] = {
+        signal.SIGTERM: scheduler.settings.shutdown_seconds,
+        signal.SIGINT: 0,
+    }
     uvicorn_handlers = {number: signal.getsignal(number) for number in graces}
 
     async def shut_down(grace: float) -> None:
         uploads_grace = asyncio.sleep(grace)
-        await asyncio.gather(turns.shut_down(grace), uploads_grace)
+        await asyncio.gather(scheduler.shut_down(grace), uploads_grace)
         await asyncio.sleep(SEND_ENDINGS_SECONDS)
         for connection in list(server.server_state.connections):
             connection.transport.abort()
@@ -2711,55 +2796,56 @@ def shut_down_on_signals(turns: Scheduler, server: uvicorn.Server) -> None:
         signal.signal(number, handle)
 
 
-def choose_wall(settings: Settings) -> translator.Wall | None:
+def choose_wall(settings: Settings) -> Wall | None:
     if settings.sandbox == "off":
         return None
     names = [settings.sandbox] if settings.sandbox in WALLS else WALLS
     try:
-        return translator.first_wall_that_stands(names, settings.workspace)
-    except translator.NoWall as reason:
+        return first_wall_that_stands(names, settings.workspace)
+    except NoWall as reason:
         if settings.sandbox != "auto":
             sys.exit(f"ANALYST_SANDBOX is {settings.sandbox}, but {reason}.")
         warn("sandbox_off", f"Commands will run unconfined: {reason}.")
         return None
 
 
-def engine_config(settings: Settings) -> translator.EngineConfig:
-    wall = choose_wall(settings)
-    return translator.EngineConfig(
+def engine_config(settings: Settings) -> EngineConfig:
+    return EngineConfig(
         workspace=settings.workspace,
         model=settings.model,
         tools=settings.tools,
         system_prompt=settings.system_prompt,
         max_steps=settings.max_steps,
         max_budget_usd=settings.max_budget_usd,
-        wall=wall,
-        temp_root=translator.temp_root(settings.workspace, wall),
+        wall=choose_wall(settings),
     )
 
 
-def make_pool(settings: Settings, config: translator.EngineConfig) -> translator.Pool:
-    most = settings.max_concurrency + settings.warm_engines
-    return translator.Pool(config, settings.warm_engines, most, settings.idle_seconds)
+def make_parts(settings: Settings, config: EngineConfig) -> Parts:
+    most_engines = settings.max_concurrency + settings.warm_engines
+    pool = Pool(config, settings.warm_engines, most_engines, settings.idle_seconds)
+    scheduler = Scheduler(settings, pool)
+    conversations = Conversations(scheduler.record, pool.transcripts)
+    return Parts(settings, scheduler, conversations, scheduler.workspace)
 
 
 @asynccontextmanager
-async def serving(turns: Scheduler, connections: Connections) -> AsyncIterator[None]:
+async def serving(scheduler: Scheduler, connections: Connections) -> AsyncIterator[None]:
     # On a signal, sse-starlette would cut every stream before its ending.
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
     # Without this, each full collection walks all that was imported, and stalls streams for 70 ms.
     gc.freeze()
     chores = [
-        asyncio.create_task(turns.workspace.sweep()),
-        asyncio.create_task(turns.record.sweep()),
+        asyncio.create_task(scheduler.workspace.sweep()),
+        asyncio.create_task(scheduler.record.sweep()),
     ]
     if server := running_uvicorn():
-        shut_down_on_signals(turns, server)
+        shut_down_on_signals(scheduler, server)
         chores.append(asyncio.create_task(connections.watch(server)))
-    async with turns.pool.running():
+    async with scheduler.pool.running():
         yield
         # The server has waited for its requests, but a detached turn has none.
-        await turns.shut_down(turns.settings.shutdown_seconds)
+        await scheduler.shut_down(scheduler.settings.shutdown_seconds)
     for chore in chores:
         chore.cancel()
 
@@ -2772,10 +2858,10 @@ def create_app(settings: Settings) -> Starlette:
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         try:
-            async with serving(app.state.turns, connections):
+            async with serving(app.state.parts.scheduler, connections):
                 yield
         finally:
-            app.state.turns = Scheduler(settings, make_pool(settings, config))  # for a second start
+            app.state.parts = make_parts(settings, config)  # for a second start
 
     cors = Middleware(
         CORSMiddleware,
@@ -2797,8 +2883,8 @@ def create_app(settings: Settings) -> Starlette:
         lifespan=lifespan,
     )
     app.router.redirect_slashes = False  # curl shows a redirect as an empty response
-    app.state.turns = Scheduler(settings, make_pool(settings, config))
-    warn_of_likely_mistakes(app.state.turns.workspace)
+    app.state.parts = make_parts(settings, config)
+    warn_of_likely_mistakes(app.state.parts.workspace)
     return app
 
 

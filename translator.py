@@ -1,17 +1,26 @@
-"""The only module that speaks to the Claude Agent SDK. Its sections, in order:
+"""The only module that speaks to the Claude Agent SDK. docs/development.md has its glossary.
 
-Events                  what a client is sent, and what a turn asks of an engine
-The pool                where a turn comes in: `Pool.run` finds it an engine
-One engine              `Engine.ask` sends the question and reads the answer
-Approvals               which tool calls run, and why a yes runs one only once
+First what does no I/O:
+
+Events                  what a client is sent, and `Failure`
 Translation             the engine's messages into events
-Typed answers           the `output` of a turn that has a schema, with its integers exact
+Output                  the `output` of a turn that has a schema, with its integers exact
 Naming a failure        the engine's and the API's errors into codes and advice
-Stored conversations    the engine's transcripts, as files
+
+Then running a turn:
+
+Approvals               the checks before each tool call, and why a yes runs one only once
+A job                   what a turn asks of an engine
+The pool                where a turn comes in: `Pool.run` finds it an engine
+One engine              `Engine.ask` sends the question and reads the reply
+Options                 what an engine is started with
+
+Last, files and processes:
+
+Transcripts             the engine's file of each conversation
 Rows                    one line of a transcript, checked
 An engine's process     its start and its end
 Temp folders            where an engine and its commands keep their drafts
-Options                 what an engine is started with
 Walls                   what confines its commands: bubblewrap, or Landlock
 """
 
@@ -44,6 +53,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, NotRequired, TypedDict
 from urllib.parse import quote
@@ -57,18 +67,10 @@ __all__ = [
 ]  # fmt: skip
 
 log = logging.getLogger("analyst_stream")
-sdk_log = logging.getLogger(sdk.__name__)
-SdkError = sdk.ClaudeSDKError
-# These errors are the server's own trouble. They say nothing of the file that it was opening.
-OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 def warn(event: str, detail: str) -> None:
     log.warning(event, extra={"fields": {"detail": detail}})
-
-
-def log_bug(error: BaseException) -> None:
-    log.error("bug", exc_info=error, extra={"fields": {}})
 
 
 # --- Events ---
@@ -226,7 +228,6 @@ Progress = (
     | ArtifactUpdate | ArtifactRemoved | ApprovalRequest | PlanProposed
 )  # fmt: skip
 Ending = Complete | Error
-Emit = Callable[[Progress], None]
 Mode = Literal["auto", "approve", "plan"]
 
 
@@ -238,30 +239,15 @@ class Failure(Exception):
         self.message = message or ADVICE[code]  # for the client
         self.detail = detail  # for the log only, since it may name the model gateway
 
+    @classmethod
+    def cannot_store(cls, cause: str) -> Failure:
+        """Before a turn has cost anything."""
+        return cls("disk_full", f"{ADVICE['disk_full']} ({cause})")
 
-@dataclass(frozen=True)
-class StartOptions:
-    """What a request can choose, but an engine can only be given at its start."""
-
-    schema: dict[str, Any] | None = None
-    budget_usd: float | None = None
-
-
-DEFAULT_START = StartOptions()  # only engines with these are kept warm
-
-
-@dataclass(frozen=True)
-class Job:
-    """What a turn asks of an engine."""
-
-    prompt: str | None  # None for a yes
-    session_id: str | None  # None for a new conversation
-    yes_or_no: YesOrNo | None  # to the call that the conversation was waiting on
-    mode: Mode
-    start_options: StartOptions
-    emit: Emit
-    # Awaited, with the session id, before each call that could change a file.
-    before_change: Callable[[str], Awaitable[None]]
+    @classmethod
+    def not_stored(cls) -> Failure:
+        """After it has run."""
+        return cls("disk_full", NOT_STORED)
 
 
 # --- Translation ---
@@ -1011,7 +997,7 @@ class CallGuard:
         try:
             return await self._rule_on(tool_id, call["tool_name"], call["tool_input"])
         except Exception as error:
-            log_bug(error)
+            log.error("bug", exc_info=error, extra={"fields": {}})
             raise
 
     async def _rule_on(
@@ -1069,6 +1055,34 @@ def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
     return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
 
 
+# --- A job ---
+
+
+@dataclass(frozen=True)
+class StartOptions:
+    """What a request can choose, but an engine can only be given at its start."""
+
+    schema: dict[str, Any] | None = None
+    budget_usd: float | None = None
+
+
+DEFAULT_START = StartOptions()  # only engines with these are kept warm
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a turn asks of an engine."""
+
+    prompt: str | None  # None for a yes
+    session_id: str | None  # None for a new conversation
+    yes_or_no: YesOrNo | None  # to the call that the conversation was waiting on
+    mode: Mode
+    start_options: StartOptions
+    emit: Callable[[Progress], None]
+    # Awaited, with the session id, before each call that could change a file.
+    before_change: Callable[[str], Awaitable[None]]
+
+
 # --- The pool ---
 
 POLL_SECONDS = 0.005  # while waiting for an engine to leave
@@ -1088,9 +1102,9 @@ class Pool:
     """
 
     def __init__(self, config: EngineConfig, warm: int, most: int, idle_seconds: float) -> None:
-        self.config = config
+        self._config = config
         self.transcripts = Transcripts(config.workspace)
-        self.idle: dict[Engine, float] = {}  # since when, with the longest idle first
+        self._idle: dict[Engine, float] = {}  # since when, with the longest idle first
         self.problem: str | None = None
         self._fonts = FontCache(config.temp_root)
         self._warm = warm
@@ -1102,6 +1116,14 @@ class Pool:
         self._last_turn_began = 0.0
         # If a burst's engines all started at once, none would be ready until nearly all were.
         self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+
+    @property
+    def idle_count(self) -> int:
+        return len(self._idle)
+
+    @property
+    def wall_name(self) -> str | None:
+        return self._config.wall.name if self._config.wall else None
 
     async def run(self, job: Job, translation: Translation) -> None:
         """Run one turn, to its result or to a `Failure`. Cancelling this stops the agent."""
@@ -1122,7 +1144,7 @@ class Pool:
             await engine.ask(job, translation, STUCK_SECONDS if was_idle else None)
             if engine.has_drawn_a_chart():
                 self._fonts.build_if_missing()
-            reusable = translation.failure is None and engine.reusable()
+            reusable = engine.reusable()
             return True
         except TotalsMoved:
             engine.abandon()
@@ -1143,7 +1165,7 @@ class Pool:
     def _take_idle(self, job: Job) -> Engine | None:
         while engine := self._suitable(job):
             if engine.fit():
-                del self.idle[engine]
+                del self._idle[engine]
                 return engine
             self._retire(engine)
         return None
@@ -1153,7 +1175,7 @@ class Pool:
             return None  # an engine takes a schema, a budget or a yes only as it starts
         if job.session_id:
             return self._idle_in(job.session_id)
-        for engine in self.idle:
+        for engine in self._idle:
             if engine.blank:
                 return engine
         return self._longest_idle() if self._at_cap() else None
@@ -1188,34 +1210,34 @@ class Pool:
 
     async def release(self, session_id: str) -> None:
         """Wait until no engine is in that conversation, since one writes to it as it leaves."""
-        for engine in list(self.idle):
+        for engine in list(self._idle):
             if engine.session_id == session_id:
                 self._retire(engine)
         while any(engine.session_id == session_id for engine in self._all):
             await asyncio.sleep(POLL_SECONDS)
 
     def _idle_in(self, session_id: str) -> Engine | None:
-        for engine in self.idle:
+        for engine in self._idle:
             if engine.session_id == session_id and engine.up_to_date():
                 return engine
         return None
 
     def _longest_idle(self) -> Engine | None:
-        return next(iter(self.idle), None)
+        return next(iter(self._idle), None)
 
     def _at_cap(self) -> bool:
         return len(self._all) >= self._most
 
     def _add(self, job: Job | None = None) -> Engine:
-        engine = Engine(self.config, self.transcripts, job)
+        engine = Engine(self._config, self.transcripts, job)
         self._all.add(engine)
         return engine
 
     def _make_idle(self, engine: Engine) -> None:
-        self.idle[engine] = time.monotonic()
+        self._idle[engine] = time.monotonic()
 
     def _retire(self, engine: Engine) -> asyncio.Task[None]:
-        self.idle.pop(engine, None)
+        self._idle.pop(engine, None)
         closing = asyncio.create_task(engine.close())
         self._closing.add(closing)
         closing.add_done_callback(self._closing.remove)
@@ -1228,18 +1250,18 @@ class Pool:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         # A killed server leaves its own behind.
-        await asyncio.to_thread(remove_temp_root, self.config.temp_root)
+        await asyncio.to_thread(remove_temp_root, self._config.temp_root)
         tending = asyncio.create_task(self._tend())
         try:
             yield
         finally:
             tending.cancel()
             await asyncio.wait([tending])
-            for engine in list(self.idle):
+            for engine in list(self._idle):
                 self._retire(engine)
             await asyncio.gather(*self._closing)
             await self._fonts.built()
-            remove_temp_root(self.config.temp_root)
+            remove_temp_root(self._config.temp_root)
 
     async def _tend(self) -> None:
         """Between turns, retire the engines that are not needed and keep blank ones ready."""
@@ -1262,23 +1284,23 @@ class Pool:
                     await self._turn_ended.wait()
 
     def _retire_unwanted(self) -> None:
-        for engine, since in list(self.idle.items()):
+        for engine, since in list(self._idle.items()):
             expired = not engine.blank and time.monotonic() - since > self._idle_seconds
             if expired or not self._warm or not engine.fit():
                 self._retire(engine)
 
     def _next_to_make_blank(self) -> Engine | None:
-        blanks = sum(engine.blank for engine in self.idle)
+        blanks = sum(engine.blank for engine in self._idle)
         if self._at_cap():
-            if blanks or len(self.idle) < 2:  # the latest conversation keeps its engine
+            if blanks or len(self._idle) < 2:  # the latest conversation keeps its engine
                 return None
-            engine = next(iter(self.idle))
-            del self.idle[engine]
+            engine = next(iter(self._idle))
+            del self._idle[engine]
             return engine
         wanted = blanks < self._warm or self.problem is not None
         in_a_lull = time.monotonic() - self._last_turn_began > LULL_SECONDS
         none_starting = all(engine.started for engine in self._all)
-        if wanted and in_a_lull and none_starting and self.config.workspace.is_dir():
+        if wanted and in_a_lull and none_starting and self._config.workspace.is_dir():
             return self._add()
         return None
 
@@ -1311,7 +1333,8 @@ class TotalsMoved(Exception):
     """
 
 
-ENGINE_ERRORS = (SdkError, EngineError, OSError)  # timeouts too; anything else is a bug of ours
+# A timeout is an OSError too. Any other exception is a bug of ours.
+ENGINE_ERRORS = (sdk.ClaudeSDKError, EngineError, OSError)
 
 
 @dataclass
@@ -1380,9 +1403,10 @@ class Engine:
             await self._relay(job, translation, limit_to_begin)
         if translation.cost is not None:  # it has given its result, so it is at rest
             self._finish_turn(translation, translation.cost)
-        if translation.failure is None:
-            await self._confirm_stored(translation.last_message_id)
-            check_replied(job, translation)
+        if translation.failure:
+            raise translation.failure
+        await self._confirm_stored(translation.last_message_id)
+        check_replied(job, translation)
 
     async def _send(self, job: Job, translation: Translation) -> None:
         call = approved_call(job)
@@ -1441,7 +1465,7 @@ class Engine:
             if size:
                 self._conversation.transcript_size = size
                 return
-        raise Failure("disk_full", NOT_STORED)
+        raise Failure.not_stored()
 
     async def start(self) -> None:
         if self._guard.awaits_approved_call:
@@ -1515,7 +1539,7 @@ class Engine:
 
 
 def check_replied(job: Job, translation: Translation) -> None:
-    """The engine reports success even if the model never gave the reply or output that was asked for."""
+    """The engine reports success even if the model gave no reply, or no output."""
     if translation.approval:
         return
     if job.start_options.schema:
@@ -1640,7 +1664,10 @@ class EngineConfig:
     max_steps: int
     max_budget_usd: float
     wall: Wall | None
-    temp_root: Path
+
+    @cached_property
+    def temp_root(self) -> Path:
+        return temp_root(self.workspace, self.wall)
 
 
 def engine_options(
@@ -1727,6 +1754,7 @@ TITLE_CHARS = 100
 PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
 TAIL_BYTES = 1 << 13
 RECENT_BYTES = 1 << 19
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)  # they say nothing of the file being opened
 CLOCK_SLACK_SECONDS = 1  # some file systems keep coarse times
 LONGEST_FOLDER_NAME = 200  # the engine cuts a longer one, and adds a hash
 
@@ -1988,11 +2016,11 @@ def last_message_time(file: BinaryIO) -> float:
 
 @contextmanager
 def unless_unreadable() -> Iterator[None]:
-    """Leave the block if its file is missing or cannot be read."""
+    """Leave the block if its transcript or folder is missing or cannot be read."""
     try:
         yield
     except OSError as error:
-        if error.errno in OUT_OF_DESCRIPTORS:  # passing over it would make every file seem gone
+        if error.errno in OUT_OF_DESCRIPTORS:
             raise
 
 

@@ -31,6 +31,8 @@ class FakePool:
                 raise message
             for event in translation.feed(message):
                 job.emit(event)
+        if translation.failure:
+            raise translation.failure
 
 
 def question(key=None, **fields):
