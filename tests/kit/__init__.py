@@ -1,0 +1,1 @@
+"""Tests of analyst_kit, run as a command would run it."""

@@ -1,0 +1,244 @@
+"""The `describe` command, on files as people save them."""
+
+import gzip
+import io
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tarfile
+import zipfile
+from contextlib import closing
+from datetime import date
+from pathlib import Path
+
+import duckdb
+import openpyxl
+import pytest
+from pypdf import PdfWriter
+from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
+
+from tests.support.offline import PROJECT
+
+KIT = PROJECT / "analyst_kit"
+HEADER = "day,shop,net\n"
+ROWS = "".join(f"2026-01-{day:02},Café €,{day}.5\n" for day in range(1, 21))
+TABLE = HEADER + ROWS
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    (tmp_path / "workspace").mkdir()
+    return tmp_path / "workspace"
+
+
+@pytest.fixture
+def describe(tmp_path, workspace):
+    """Gives what is said of each file, and checks that the command left no trace."""
+    (temp := tmp_path / "temp").mkdir()
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in workspace.rglob("*")}
+
+    def run(*names, status=0, kit=KIT, **variables):
+        variables |= {"PATH": f"{kit}/bin:{Path(sys.executable).parent}", "TMPDIR": str(temp)}
+        before = contents()
+        done = subprocess.run(
+            ["describe", *names], cwd=workspace, env=variables, capture_output=True, encoding="utf-8", timeout=60
+        )
+        assert (done.returncode, done.stderr) == (status, ""), done.stdout
+        assert contents() == before and not list(temp.iterdir())
+        return [block.replace("\0", "\n") for block in done.stdout.replace("\n ", "\0 ").splitlines()]
+
+    return run
+
+
+def save(workspace, files):
+    for name, content in files.items():
+        (workspace / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(files)
+
+
+def test_a_text_table_has_its_layout_types_and_numbered_lines(workspace, describe):
+    (said,) = describe(*save(workspace, {"t.csv": "Takings\n\n" + TABLE}))
+    assert said.splitlines()[:6] == [
+        "t.csv (533 bytes): text, utf-8, 23 lines",
+        "  as DuckDB reads it: separator ',', header on line 3, 20 rows",
+        "  3 columns: 'day' DATE, 'shop' VARCHAR, 'net' DOUBLE",
+        "  1: Takings",
+        "  2: ",
+        "  3: day,shop,net",
+    ]
+    assert said.endswith("  23: 2026-01-20,Café €,20.5")
+
+
+def test_a_table_has_the_same_rows_however_it_was_saved(workspace, describe):
+    cases = {
+        "excel.CSV": (TABLE.replace("\n", "\r\n").encode("utf-8-sig"), "utf-8-sig"),
+        "windows.csv": (TABLE.encode("cp1252"), r"Caf\xe9 \x80"),
+        "unicode.txt": (TABLE.replace(",", "\t").encode("utf-16"), r"2026-01-01\tCafé €"),
+        "german.csv": (TABLE.replace(",", ";").replace(".", ","), "separator ';'"),
+        "packed.csv.GZ": (gzip.compress(TABLE.encode()), "21 lines"),
+        "two lines.csv": (TABLE.replace("Café €", '"a,\n""b"""'), "41 lines"),
+        "apostrophes.csv": (TABLE.replace("02,Café €", "02,'t Zand").replace("09,Café €", "09,boys'"), "'t Zand"),
+        "-it's [a]*.csv": (TABLE, "-it's [a]*.csv"),
+    }
+    names = save(workspace, {name: content for name, (content, _) in cases.items()})
+    for said, (_, wanted) in zip(describe(*names), cases.values(), strict=True):
+        assert "header on line 1, 20 rows" in said and "3 columns: 'day' DATE" in said and wanted in said, said
+
+
+def test_no_row_count_is_given_where_duckdb_would_give_a_wrong_one(workspace, describe):
+    files = {
+        "footnote.csv": TABLE + "Source: tills\n",
+        "comment.csv": TABLE + "#1,Bari,2.5\n#the end\n",
+        "padded title.csv": "Takings,,\n,,\n" + TABLE,
+        "decimal commas.csv": "a;b\n1,5;2,5\n3,5;4,5\n",
+        "late fault.csv": TABLE + ROWS * 1100 + "a,b,c,d\n",
+    }
+    for said, content in zip(describe(*save(workspace, files)), files.values(), strict=True):
+        lines = content.splitlines()
+        assert "rows not counted" in said and said.endswith(f"{len(lines)}: {lines[-1]}"), said
+
+
+def test_a_large_table_is_counted_to_its_end_and_alone(workspace, describe):
+    line = "2026-01-01,Café " + "x" * 1000 + ",1.5\r\n"
+    save(
+        workspace, {"t*.csv": ("Takings\r\n" + HEADER[:-1] + "\r\n" + line * 17_000).encode("cp1252"), "t2.csv": TABLE}
+    )
+    (said,) = describe("t*.csv")
+    assert "not UTF-8" in said and "17,002 lines" in said and "header on line 2, 17,000 rows" in said
+
+
+def test_json_has_its_records_and_its_inner_lists(workspace, describe):
+    records = [{"id": number, "day": "01/02/2026"} for number in range(7)]
+    files = {
+        "array.json": json.dumps(records, indent=2).encode("utf-16"),
+        "lines.jsonl.gz": gzip.compress("\n".join(map(json.dumps, records)).encode()),
+        "answer.json": json.dumps({"result": {"items": records}}),
+    }
+    array, lines, answer = describe(*save(workspace, files))
+    for said in (array, lines):
+        assert "7 records" in said and "'id' BIGINT, 'day' VARCHAR" in said and "0 | 01/02/2026" in said
+    assert "$.result.items has 7 items" in answer and "id BIGINT" in answer
+
+
+def test_a_workbook_has_each_sheet_as_it_stands(workspace, describe):
+    book = openpyxl.Workbook()
+    book.active.title = "Cover"
+    book.create_sheet("Stray").append(["a"])
+    book["Stray"]["XFD1048576"] = "b"
+    sheet = book.create_sheet("Q1 final")
+    sheet.sheet_state = "hidden"
+    days = [[None, date(2026, 1, day), "n/a" if day == 15 else day] for day in range(1, 21)]
+    for cells in ([], [None, "Takings"], [], [None, "day", "net"], *days):
+        sheet.append(cells)
+    book.save(workspace / "really xlsx.XLS")
+    (said,) = describe("really xlsx.XLS")
+    assert "3 sheets: 'Cover', 'Stray', 'Q1 final'" in said
+    assert "sheet 'Cover': empty" in said and "sheet 'Stray' cannot be read" in said
+    assert "'Q1 final' (hidden): B2:C24, 22 filled rows" in said
+    assert "2: 'Takings'\n    4: 'day' | 'net'\n    5: 2026-01-01 | 1\n" in said
+    assert said.endswith("24: 2026-01-20 | 20\n    below row 10: B 14 date, C 13 number + 1 text")
+
+
+def test_a_large_workbook_has_first_rows_and_no_count(workspace, describe):
+    book = openpyxl.Workbook()
+    book.active["B3"] = "net"
+    book.save(workspace / "t.xlsx")
+    with zipfile.ZipFile(workspace / "t.xlsx", "a") as parts:
+        parts.writestr("xl/media/photo.png", bytes(10_000_000))
+    assert describe("t.xlsx")[0].endswith("too large to count its rows\n    3:  | 'net'")
+
+
+def test_parquet_has_its_types_and_rows(workspace, describe):
+    query = "select range as id, null::date as day, timestamptz '2026-01-15 12:00:00Z' as paid from range(731)"
+    with duckdb.connect() as database:
+        database.sql(query).write_parquet(str(workspace / "t1.parquet"))
+    shutil.copy(workspace / "t1.parquet", workspace / "t?.parquet")
+    (said,) = describe("t?.parquet", TZ="UTC")
+    assert "731 rows" in said and "'id' BIGINT, 'day' DATE" in said and "0 | NULL | 2026-01-15 12:00:00+00" in said
+
+
+def test_sqlite_in_wal_mode_is_read_whole_and_left_alone(workspace, describe):
+    def fill(name):
+        database = sqlite3.connect(workspace / name)
+        database.executescript('''pragma journal_mode = wal;
+            create table "order ""lines""" (id integer, note text);
+            insert into "order ""lines""" values (1, 'a'), (2, cast(x'e9' as text));
+            create view stale as select * from gone''')
+        return database
+
+    fill("closed #1?.db").close()
+    with closing(fill("live.db")):
+        for name, endings in {"copied.db": ("", "-wal"), "crashed.db": ("", "-wal", "-shm")}.items():
+            for ending in endings:
+                shutil.copy(workspace / f"live.db{ending}", workspace / f"{name}{ending}")
+        (workspace / "link.db").symlink_to("live.db")
+        for said in describe("closed #1?.db", "live.db", "copied.db", "crashed.db", "link.db"):
+            assert "2 rows, 2 columns: 'id' INTEGER, 'note' TEXT\n    1 | 'a'" in said, said
+            assert "view 'stale' cannot be read: no such table" in said
+
+
+def test_an_archive_has_its_files_and_how_its_tables_begin(workspace, describe):
+    with zipfile.ZipFile(workspace / "t.zip", "w") as zipped:
+        zipped.mkdir("inner")
+        zipped.writestr("inner/may.csv", TABLE)
+    with tarfile.open(workspace / "t.tar.xz", "w:xz") as tar:
+        member = tarfile.TarInfo("inner/may.csv")
+        member.size = len(TABLE.encode())
+        tar.addfile(member, io.BytesIO(TABLE.encode()))
+    for said in describe("t.zip", "t.tar.xz"):
+        assert "archive, 1 file" in said and "inner/may.csv (524 bytes)\n    1: day,shop,net" in said
+
+
+def test_a_pdf_has_its_pages_and_first_words(workspace, describe):
+    pdf = PdfWriter()
+    page = pdf.add_blank_page(200, 200)
+    font = DictionaryObject({NameObject("/Subtype"): NameObject("/Type1")})
+    page["/Resources"][NameObject("/Font")] = DictionaryObject({NameObject("/F"): font})
+    words = DecodedStreamObject()
+    words.set_data(b"BT /F 12 Tf (Annual report) Tj ET")
+    page.replace_contents(words)
+    pdf.add_blank_page()
+    pdf.write(workspace / "t.pdf")
+    assert "PDF, 2 pages\n  page 1: Annual report\n  page 2: (no text" in describe("t.pdf")[0]
+
+
+def test_what_cannot_be_read_gets_one_line_and_the_rest_go_on(workspace, describe):
+    openpyxl.Workbook().save(workspace / "book.csv")
+    (workspace / "folder").mkdir()
+    os.mkfifo(workspace / "pipe.csv")
+    save(workspace, {"page.xls": "<html>\n<table>", "empty.db": "", "cut.json": '[{"a": 1}, {"a', "t.csv": TABLE})
+    causes = {
+        "book.csv": "It begins b'PK",
+        "folder": "it is a folder",
+        "pipe.csv": "not a regular file",
+        "page.xls": "It begins b'<html>",
+        "empty.db": "it is empty",
+        "cut.json": 'Malformed JSON in file "cut.json"',
+        "missing\n.csv": "No such file",
+    }
+    *failures, last = describe(*causes, "t.csv", status=1)
+    for said, cause in zip(failures, causes.values(), strict=True):
+        assert ": cannot be read: " in said and cause in said and "\n" not in said, said
+    assert "20 rows" in last
+
+
+def test_the_output_is_short_and_says_what_it_leaves_out(workspace, describe):
+    with closing(sqlite3.connect(workspace / "many.db")) as database:
+        database.executescript("begin;" + "".join(f"create table t{n:03} (a, b);" for n in range(500)) + "commit")
+    (said,) = describe("many.db")
+    assert len(said) < 9000 and "and 400 more" in said and "The rest is left out" in said
+    said = describe(*["many.db"] * 35, status=1)
+    assert len("".join(said)) < 30_000 and "5 more files" in said[-1]
+
+
+def test_it_imports_nothing_from_the_workspace_wherever_the_kit_is(tmp_path, workspace, describe):
+    kit = shutil.copytree(KIT, tmp_path / "my apps/analyst_kit")
+    for folder in (workspace, workspace / "lib"):
+        folder.mkdir(exist_ok=True)
+        save(folder, {f"{name}.py": "raise SystemExit(7)" for name in ("describe", "duckdb", "json", "sitecustomize")})
+    assert "20 rows" in describe(*save(workspace, {"t.csv": TABLE}), kit=kit, PYTHONPATH="lib:.")[0]
