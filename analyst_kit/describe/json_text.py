@@ -15,6 +15,8 @@ SNIFFED_RECORDS = 20_480
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
     content = text.read(path)
+    if content.encoding == text.NOT_UTF8:
+        raise ValueError("it is not UTF-8, as JSON must be")
     whole = (
         text.save_start(content, scratch) if content.is_whole else duck.plain_link(path, scratch)
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+NOT_UTF8 = "not UTF-8 (such bytes are shown as \\xNN)"
 START_CHARACTERS = 16_000_000
 CHUNK_CHARACTERS = 250_000
 
@@ -43,7 +44,7 @@ def read(path: Path) -> Text:
             end = end[-CHUNK_CHARACTERS:] + chunk
     has_open_line = bool(end) and not end.endswith("\n")
     return Text(
-        encoding=encoding if is_valid else "not UTF-8 (such bytes are shown as \\xNN)",
+        encoding=encoding if is_valid else NOT_UTF8,
         start=escaped(start),
         is_whole=is_whole,
         end=escaped(end),

@@ -13,6 +13,7 @@ from .wording import LONGEST_HEADER, LONGEST_ROW, cause, counted, cut, typed_col
 FIRST_LINES = 6
 LAST_LINES = 2
 SNIFFED_LINES = 20_480
+WIDE_ENCODINGS = ("utf-16", "utf-32")
 NO_SEPARATOR = "DuckDB finds no separator that fits every line"
 # Left to guess, DuckDB takes ' for a quote and # for a comment, and so loses rows.
 DIALECT = """quote = '"', comment = ''"""
@@ -45,13 +46,14 @@ def describe(path: Path, scratch: Path) -> Iterator[str]:
 
 def table_in(path: Path, content: text.Text, scratch: Path) -> Iterator[str]:
     start = text.save_start(content, scratch)
-    whole = start if content.is_whole else duck.plain_link(path, scratch)
     with duck.connect(scratch) as database:
         layout = sniff(database, start)
-        try:
-            rows = counted(count_rows(database, whole, layout), "row")
-        except duckdb.Error as error:
-            rows = f"rows not counted ({cause(error)})"
+        if content.is_whole:
+            rows = row_count(database, start, layout)
+        elif content.encoding.startswith(WIDE_ENCODINGS) or path.suffix.lower() in (".bz2", ".xz"):
+            rows = "rows not counted in a large file of this encoding or compression"
+        else:
+            rows = row_count(database, duck.plain_link(path, scratch), layout)
 
     header = f"header on line {layout.title_lines + 1}" if layout.has_header else "no header"
     yield f"as DuckDB reads it: separator {layout.separator!r}, {header}, {rows}"
@@ -91,9 +93,12 @@ def sniff(database: duckdb.DuckDBPyConnection, file: str) -> Layout:
     return Layout(separator, escape.replace("(empty)", '"'), title_lines, has_header, columns)
 
 
-def count_rows(database: duckdb.DuckDBPyConnection, file: str, layout: Layout) -> int:
+def row_count(database: duckdb.DuckDBPyConnection, file: str, layout: Layout) -> str:
     query = f"""select count(*) from read_csv(?, {DIALECT}, auto_detect = false,
         delim = ?, escape = ?, skip = ?, header = ?, columns = ?)"""
     untyped = {f"c{place}": "VARCHAR" for place in range(len(layout.columns))}
     values = [file, layout.separator, layout.escape, layout.title_lines, layout.has_header, untyped]
-    return int(database.execute(query, values).fetchall()[0][0])
+    try:
+        return counted(database.execute(query, values).fetchall()[0][0], "row")
+    except duckdb.Error as error:
+        return f"rows not counted ({cause(error)})"

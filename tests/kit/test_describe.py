@@ -212,7 +212,9 @@ def test_what_cannot_be_read_gets_one_line_and_the_rest_go_on(workspace, describ
     (workspace / "folder").mkdir()
     os.mkfifo(workspace / "pipe.csv")
     save(workspace, {"page.xls": "<html>\n<table>", "empty.db": "", "cut.json": '[{"a": 1}, {"a', "t.csv": TABLE})
+    save(workspace, {"windows.json": '["é"]'.encode("cp1252")})
     causes = {
+        "windows.json": "it is not UTF-8",
         "book.csv": "It begins b'PK",
         "folder": "it is a folder",
         "pipe.csv": "not a regular file",
