@@ -11,6 +11,7 @@ Then running a turn:
 
 Approvals               the checks before each tool call, and why a yes runs one only once
 A job                   what a turn asks of an engine
+What follows a question the reminders, and how a conversation is told of a change once
 The pool                where a turn comes in: `Pool.run` finds it an engine
 One engine              `Engine.ask` sends the question and reads the reply
 Options                 what an engine is started with
@@ -53,9 +54,19 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatch
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, Literal, NamedTuple, NotRequired, TypedDict
+from typing import (
+    Any,
+    BinaryIO,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    NotRequired,
+    TypedDict,
+    cast,
+    get_args,
+)
 from urllib.parse import quote
 
 import claude_agent_sdk as sdk
@@ -1078,9 +1089,74 @@ class Job:
     yes_or_no: YesOrNo | None  # to the call that the conversation was waiting on
     mode: Mode
     start_options: StartOptions
+    context: Mapping[Topic, str]  # as it stands now; empty for a topic with nothing to say
     emit: Callable[[Progress], None]
     # Awaited, with the session id, before each call that could change a file.
     before_change: Callable[[str], Awaitable[None]]
+
+
+# --- What follows a question ---
+# Reminders: the conversation's folder, and whatever context is new to it. They are not in the
+# system prompt, which must stay the same for the model's prompt cache. Each piece of context
+# carries its version, so the transcript tells any replica what the conversation has heard.
+
+Topic = Literal["catalogue", "notes"]
+Heard = dict[Topic, str]  # the version of each that the model has had
+UNKNOWN_VERSION = "?"  # it was sent one, and may not have it now
+VERSION_MARK = re.compile(r"(?:<system-reminder>)?The (catalogue|notes), version ([0-9a-f]+),")
+
+
+def reminders_for(job: Job, session_id: str, heard: Heard) -> list[str]:
+    orders = instructions(session_id, job.mode)
+    if job.yes_or_no and not job.yes_or_no.yes:
+        tool_name = job.yes_or_no.call["tool_name"]
+        orders += f" The user said no to your last {tool_name} call, and it did not run."
+    news = (tell(topic, text, heard) for topic, text in job.context.items())
+    return [f"<system-reminder>{text}</system-reminder>" for text in (orders, *news) if text]
+
+
+def instructions(session_id: str, mode: Mode) -> str:
+    text = (
+        f"Your folder is out/{session_id}/. "
+        "Save new files there, after `mkdir -p`, unless asked for another place."
+    )
+    if mode == "plan":
+        text += (
+            " For this message only, change nothing: "
+            "use only Read, Glob and Grep, and answer with a short plan."
+        )
+    return text
+
+
+def tell(topic: Topic, text: str, heard: Heard) -> str:
+    """What to send, which then counts as heard. Empty if the model has that version."""
+    version = hashlib.sha256(text.encode()).hexdigest()[:12]
+    if heard.get(topic) == version or not (text or topic in heard):
+        return ""
+    heard[topic] = version
+    body = text or "Withdrawn: do not rely on the earlier one."
+    return f"The {topic}, version {version}, in place of any earlier one. {body}"
+
+
+def versions_in(reminders: Iterable[str]) -> Heard:
+    marks = filter(None, map(VERSION_MARK.match, reminders))
+    return {cast(Topic, mark[1]): mark[2] for mark in marks}
+
+
+def added_context(hook_event: Any, text: str) -> sdk.HookJSONOutput:
+    if not text:
+        return {}
+    return {"hookSpecificOutput": {"hookEventName": hook_event, "additionalContext": text}}
+
+
+async def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
+    blocks = [{"type": "text", "text": text} for text in texts]
+    yield {
+        "type": "user",
+        "message": {"role": "user", "content": blocks},
+        # Without this, "/clear" runs as a command, and "@path" sends that file to the model.
+        "client_composed": True,
+    }
 
 
 # --- The pool ---
@@ -1347,6 +1423,7 @@ class Conversation:
     spent_usd: float = 0.0  # on this engine, which is what its budget counts
     transcript_size: int | None = None  # of the transcript, when this engine last knew all of it
     ended_on_deferred_call: bool = False
+    heard: Heard = field(default_factory=dict)
 
 
 class Engine:
@@ -1365,12 +1442,12 @@ class Engine:
         self._guard = CallGuard(first_job)
         self._turns = 0
         self._mode: Mode = "auto"  # of its latest turn
+        self._context: Mapping[Topic, str] = {}  # likewise
         # None while it is at rest. Otherwise `close` interrupts it, and gives this what it says.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
         temp_folders = TempFolders(config, self.session_id)
-        options = engine_options(
-            config, self.start_options, temp_folders, self._guard, self._after_compaction
-        )
+        hooks = self._hooks()
+        options = engine_options(config, self.start_options, temp_folders, self._guard, hooks)
         if resumed_id:
             options = replace(options, resume=resumed_id)
         else:
@@ -1397,6 +1474,7 @@ class Engine:
         self._on_last_message = on_last_message
         self._conversation.blank = False
         self._mode = job.mode
+        self._context = job.context
         translation.count_from(self._conversation.totals)
         async with asyncio.timeout(begin_seconds) as limit_to_begin:
             await self._send(job, translation)
@@ -1417,12 +1495,31 @@ class Engine:
             for event in translation.take_up(self.session_id, call):
                 job.emit(event)
         elif job.prompt is not None:
-            await self._process.client.query(as_text(job.prompt, note_for(job, self.session_id)))
+            reminders = reminders_for(job, self.session_id, self._conversation.heard)
+            await self._process.client.query(as_text(job.prompt, *reminders))
 
-    async def _after_compaction(self, *_: object) -> sdk.HookJSONOutput:
-        """The summary has taken the place of the question, and of the note that followed it."""
-        note = instructions(self.session_id, self._mode)
-        return {"hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": note}}
+    def _hooks(self) -> Hooks:
+        """One for each topic, because the engine cuts a hook's text at 10,000 characters."""
+        retell = [partial(self._retell, topic) for topic in get_args(Topic)]
+        # The SDK passes this name on, though its `HookEvent` lacks it.
+        hooks: Hooks = {"SessionStart": [sdk.HookMatcher("compact", [self._reinstruct, *retell])]}
+        if self._guard.awaits_approved_call:  # a yes has no question, so news follows its call
+            tell_news = sdk.HookMatcher(hooks=[partial(self._tell, t) for t in get_args(Topic)])
+            hooks |= {"PostToolUse": [tell_news], "PostToolUseFailure": [tell_news]}
+        return hooks
+
+    async def _reinstruct(self, *_: object) -> sdk.HookJSONOutput:
+        """A compaction's summary has taken the place of the question and its reminders."""
+        return added_context("SessionStart", instructions(self.session_id, self._mode))
+
+    async def _retell(self, topic: Topic, event: Any, *_: object) -> sdk.HookJSONOutput:
+        if topic in self._conversation.heard:
+            self._conversation.heard[topic] = UNKNOWN_VERSION
+        return await self._tell(topic, event)
+
+    async def _tell(self, topic: Topic, event: Any, *_: object) -> sdk.HookJSONOutput:
+        news = tell(topic, self._context.get(topic, ""), self._conversation.heard)
+        return added_context(event["hook_event_name"], news)
 
     async def _relay(
         self, job: Job, translation: Translation, limit_to_begin: asyncio.Timeout
@@ -1471,12 +1568,16 @@ class Engine:
         if self._guard.awaits_approved_call:
             await asyncio.to_thread(self._transcripts.bring_forward, self.session_id)
         if not self.blank:
+            self._conversation.heard = await asyncio.to_thread(self._stored_heard)
             self._conversation.totals = await self._stored_totals()
             self._conversation.transcript_size = self._transcripts.size(self.session_id)
         await self._process.start()
         if not self.blank and await self._stored_totals() != self._conversation.totals:
             raise TotalsMoved
         self.started = True
+
+    def _stored_heard(self) -> Heard:
+        return (self._transcripts.read(self.session_id) or Transcript()).heard()
 
     async def _stored_totals(self) -> Totals:
         return await asyncio.to_thread(self._transcripts.totals, self.session_id)
@@ -1552,38 +1653,6 @@ def check_replied(job: Job, translation: Translation) -> None:
         raise Failure("no_answer")
 
 
-def note_for(job: Job, session_id: str) -> str:
-    """It follows the question. In the system prompt, it would defeat the model's prompt cache."""
-    note = instructions(session_id, job.mode)
-    if job.yes_or_no and not job.yes_or_no.yes:
-        tool_name = job.yes_or_no.call["tool_name"]
-        note += f" The user said no to your last {tool_name} call, and it did not run."
-    return f"<system-reminder>{note}</system-reminder>"
-
-
-def instructions(session_id: str, mode: Mode) -> str:
-    text = (
-        f"Your folder is out/{session_id}/. "
-        "Save new files there, after `mkdir -p`, unless asked for another place."
-    )
-    if mode == "plan":
-        text += (
-            " For this message only, change nothing: "
-            "use only Read, Glob and Grep, and answer with a short plan."
-        )
-    return text
-
-
-async def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
-    blocks = [{"type": "text", "text": text} for text in texts]
-    yield {
-        "type": "user",
-        "message": {"role": "user", "content": blocks},
-        # Without this, "/clear" runs as a command, and "@path" sends that file to the model.
-        "client_composed": True,
-    }
-
-
 def folder_identity(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()
@@ -1653,6 +1722,9 @@ DATED_NAMES = {
 }
 
 
+Hooks = dict[Any, list[sdk.HookMatcher]]  # by the event that calls them
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     """What every engine is started with."""
@@ -1675,17 +1747,12 @@ def engine_options(
     start: StartOptions,
     temp_folders: TempFolders,
     guard: CallGuard,
-    after_compaction: sdk.HookCallback,
+    hooks: Hooks,
 ) -> sdk.ClaudeAgentOptions:
     # The model is told of this path, and Write refuses one that leads through a link.
     workspace = os.path.realpath(config.workspace)
     rules = {TOOL_RULES[tool] for tool in config.tools}
     before_each_call = sdk.HookMatcher(hooks=[guard.on_call], timeout=3600, on_failure="block")
-    hooks: dict[Any, list[sdk.HookMatcher]] = {
-        "PreToolUse": [before_each_call],
-        # The SDK passes this name on, though its `HookEvent` lacks it.
-        "SessionStart": [sdk.HookMatcher("compact", [after_compaction])],
-    }
     return sdk.ClaudeAgentOptions(
         cwd=workspace,
         # The engine tells the model which paths bubblewrap allows, in a list that it cuts short.
@@ -1708,7 +1775,7 @@ def engine_options(
         },
         settings=json.dumps(engine_settings()),
         sandbox=temp_folders.sandbox(),
-        hooks=hooks,
+        hooks={"PreToolUse": [before_each_call], **hooks},
         max_turns=config.max_steps,
         max_budget_usd=start.budget_usd or config.max_budget_usd,
         output_format=start.schema and {"type": "json_schema", "schema": start.schema},
@@ -1778,14 +1845,32 @@ class Transcript:
                 call = None
         return call
 
+    def heard(self) -> Heard:
+        """A version counts once the model has replied to it, and until a compaction."""
+        heard: Heard = {}
+        unconfirmed: Heard = {}
+        for row in self._rows_once():
+            if row.is_compaction:
+                heard = dict.fromkeys(heard, UNKNOWN_VERSION)
+            if row.is_compaction or row.question is not None:
+                unconfirmed = {}
+            unconfirmed |= row.versions_sent
+            heard |= dict.fromkeys(row.versions_sent, UNKNOWN_VERSION)
+            if row.is_from_model:
+                heard |= unconfirmed
+        return heard
+
+    def _rows_once(self) -> Iterator[Row]:
+        seen: set[str | None] = set()
+        for row in self.rows:
+            if row.id not in seen:  # a compaction writes some rows again
+                seen.add(row.id)
+                yield row
+
     def history(self) -> History:
         history = History([], [])
-        seen_rows: set[str | None] = set()
         output_calls: set[object] = set()  # which a stream does not show either
-        for row in self.rows:
-            if row.id in seen_rows:  # a compaction writes some rows again
-                continue
-            seen_rows.add(row.id)
+        for row in self._rows_once():
             for event in row.events:
                 if event.get("tool_name") == OUTPUT_TOOL:
                     output_calls.add(event.get("tool_id"))
@@ -2060,6 +2145,9 @@ class Row:
     deferred_call: Approval | None = None
     totals: Totals | None = None
     api_error: str | None = None
+    versions_sent: Heard = field(default_factory=dict)
+    is_from_model: bool = False
+    is_compaction: bool = False
 
 
 def rows_in(lines: Iterable[bytes], mark: bytes) -> Iterator[Row]:
@@ -2076,10 +2164,16 @@ def parse_row(raw: dict[str, Any], offset: int) -> Row:
     row = Row(as_id(raw.get("uuid")), as_id(raw.get("parentUuid")), offset, events=[])
     match raw:
         # The engine's own notes to the model are user messages too, but have no promptSource.
-        case {"promptSource": "sdk", "message": {"content": str(text) | [{"text": str(text)}, *_]}}:
+        case {"promptSource": "sdk", "message": {"content": content}}:
+            text, *reminders = texts_in(content)
             row.question = text
+            row.versions_sent = versions_in(reminders)
             row.workspace = os.fspath(raw["cwd"])
             row.events = [UserMessage(type="user_message", text=text)]
+        case {"attachment": {"type": "hook_additional_context", "content": [*reminders]}}:
+            row.versions_sent = versions_in(reminders)
+        case {"subtype": "compact_boundary"}:
+            row.is_compaction = True
         case {"attachment": {"type": "structured_output", "data": output}}:
             row.events = [Delta(type="text_delta", text=json.dumps(output, ensure_ascii=False))]
         case {"attachment": {"type": "hook_deferred_tool", "toolUseID": str(tool_id)} as call}:
@@ -2087,7 +2181,8 @@ def parse_row(raw: dict[str, Any], offset: int) -> Row:
         case {"message": {"model": "<synthetic>"}}:
             pass  # the engine's error, dressed as the model's reply
         case {"message": {"content": [*blocks]}}:
-            row.events = list(events_in(blocks, from_model=raw["type"] == "assistant"))
+            row.is_from_model = raw["type"] == "assistant"
+            row.events = list(events_in(blocks, from_model=row.is_from_model))
             row.returned_calls = tuple(
                 each["tool_use_id"] for each in blocks if "tool_use_id" in each
             )
@@ -2098,6 +2193,13 @@ def parse_row(raw: dict[str, Any], offset: int) -> Row:
     if row.events:
         row.time = datetime.fromisoformat(raw["timestamp"]).timestamp()
     return row
+
+
+def texts_in(content: Any) -> Iterator[str]:
+    for block in [{"text": content}] if isinstance(content, str) else content:
+        match block:
+            case {"text": str(text)}:
+                yield text
 
 
 def as_id(value: object) -> str | None:
@@ -2467,8 +2569,9 @@ CREDENTIALS_AT_HOME = (
     ".claude", ".claude.json", ".netrc", ".git-credentials", ".pgpass", ".npmrc", ".pypirc",
     ".docker", ".kube", ".config/gh",
 )  # fmt: skip
-# Behind bubblewrap, the engine hides these by itself.
-MORE_CREDENTIALS_AT_HOME = (".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud")
+# These need no rule of ours behind bubblewrap.
+HIDDEN_BY_THE_ENGINE = (".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud")
+ALL_CREDENTIALS_AT_HOME = CREDENTIALS_AT_HOME + HIDDEN_BY_THE_ENGINE
 LAUNCHER = KIT / "confine.py"
 
 
@@ -2580,10 +2683,7 @@ class Landlock:
         rules = {
             "write": [os.path.realpath(workspace), str(own_temp)],
             "read": [str(FontCache.folder_in(temp_root))],
-            "hide": [
-                *private_paths(CREDENTIALS_AT_HOME + MORE_CREDENTIALS_AT_HOME),
-                str(temp_root),
-            ],
+            "hide": [*private_paths(), str(temp_root)],
             "keep": [*plain_variables(), *ADDED_VARIABLES],
         }
         entries = (f"{kind}={value}\0" for kind, values in rules.items() for value in values)
@@ -2597,7 +2697,8 @@ def plain_variables() -> list[str]:
     return [name for name in os.environ if matches(name, PLAIN_VARIABLES)]
 
 
-def private_paths(at_home: Iterable[str]) -> list[str]:
+def private_paths(at_home: Iterable[str] = ALL_CREDENTIALS_AT_HOME) -> list[str]:
+    """What a confined command cannot read."""
     paths = [str(config_dir()), "/run/secrets"]
     for name, value in sorted(os.environ.items()):
         if value and matches(name, CREDENTIAL_FILE_VARIABLES):
