@@ -119,6 +119,7 @@ from translator import (
     config_dir,
     first_wall_that_stands,
     private_paths,
+    way_round_the_wall,
 )
 
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
@@ -3075,12 +3076,16 @@ def choose_wall(settings: Settings) -> Wall | None:
         return None
     names = [settings.sandbox] if settings.sandbox in WALLS else WALLS
     try:
-        return first_wall_that_stands(names, settings.workspace)
+        wall = first_wall_that_stands(names, settings.workspace)
     except NoWall as reason:
         if settings.sandbox != "auto":
             sys.exit(f"ANALYST_SANDBOX is {settings.sandbox}, but {reason}.")
         warn("sandbox_off", f"Commands will run unconfined: {reason}.")
         return None
+    if way := way_round_the_wall(settings.workspace):
+        cure = "Move one of the two. A relative PYTHONPATH, such as lib, reaches commands only."
+        sys.exit(f"{way}, so what a command writes could run with no wall. {cure}")
+    return wall
 
 
 def engine_config(settings: Settings) -> EngineConfig:

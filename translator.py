@@ -23,6 +23,7 @@ Rows                    one line of a transcript, checked
 An engine's process     its start and its end
 Temp folders            where an engine and its commands keep their drafts
 Walls                   what confines its commands: bubblewrap, or Landlock
+Outside the wall        keeping what commands write from what has no wall
 """
 
 from __future__ import annotations
@@ -1773,7 +1774,7 @@ def engine_options(
             "safe-mode": None,  # no search for skills, plugins or styles either
             "thinking-display": "summarized",  # by default, thinking is billed but empty
         },
-        settings=json.dumps(engine_settings()),
+        settings=json.dumps(engine_settings(temp_folders)),
         sandbox=temp_folders.sandbox(),
         hooks={"PreToolUse": [before_each_call], **hooks},
         max_turns=config.max_steps,
@@ -1781,15 +1782,16 @@ def engine_options(
         output_format=start.schema and {"type": "json_schema", "schema": start.schema},
         include_partial_messages=True,
         max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
-        env=engine_variables() | temp_folders.variables() | guard.variables(),
+        env=engine_variables(config.wall) | temp_folders.variables() | guard.variables(),
     )
 
 
-def engine_variables() -> dict[str, str]:
+def engine_variables(wall: Wall | None) -> dict[str, str]:
     variables = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()}
     variables |= ENGINE_VARIABLES
-    our_python = os.path.dirname(sys.executable)  # first, because it is the one that has pandas
-    variables["PATH"] = os.pathsep.join([our_python, *os.get_exec_path()])
+    if wall:
+        variables |= absolute_search_paths() | {"CLAUDE_CODE_SHELL": str(SHELL), "BASH_ENV": ""}
+    variables["PATH"] = with_our_python(variables.get("PATH", os.environ.get("PATH")))
     # Commands get another MPLCONFIGDIR, so the operator's chart style has to be named.
     style = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR")
     variables["MATPLOTLIBRC"] = os.path.abspath(style or Path.home() / ".config/matplotlib")
@@ -1799,14 +1801,15 @@ def engine_variables() -> dict[str, str]:
     return variables
 
 
-def engine_settings() -> dict[str, object]:
-    config_pattern = re.sub(r"[][()?\\]", "*", str(config_dir()))  # these have meanings in a rule
+def engine_settings(temp_folders: TempFolders) -> dict[str, object]:
+    # The file tools may otherwise read every transcript, and every running command's output.
+    private = (config_dir(), *temp_folders.output_folders())
+    patterns = (re.sub(r"[][()?\\]", "*", str(path)) for path in private)  # a rule's own signs
     return {
         # Without this, another Claude session on this machine could start a turn.
         "crossSessionInbound": "refuse",
         "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in UNUSED_PLUGINS},
-        # Without this, the file tools could read every transcript of the workspace.
-        "permissions": {"deny": [f"Read(/{config_pattern}/**)"]},
+        "permissions": {"deny": [f"Read(/{pattern}/**)" for pattern in patterns]},
     }
 
 
@@ -2251,7 +2254,7 @@ class Process:
         self._lifeline: tuple[int, ...] = ()
 
     async def start(self) -> None:
-        self.temp_folders.create()
+        await self.temp_folders.create()
         # A task that is never cancelled, because the SDK would then wait 10 s for a frozen engine.
         self._connecting = asyncio.create_task(self._connect())
         await asyncio.wait([self._connecting], timeout=START_SECONDS)
@@ -2400,16 +2403,15 @@ class TempFolders:
     def sandbox(self) -> sdk.SandboxSettings | None:
         if not isinstance(self._wall, Bubblewrap):
             return None
-        private = [self._for_engine.parent, self._root / "cc-socks", *self._output_folders()]
+        private = [self._for_engine.parent, self._root / "cc-socks", *self.output_folders()]
         return self._wall.settings(also_hidden=private)
 
-    def create(self) -> None:
-        self._root.mkdir(0o700, exist_ok=True)
-        self._root_lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        if os.fstat(self._root_lock).st_uid != os.getuid():
-            raise EngineError(f"Another user owns {self._root}. Remove it, or set TMPDIR.")
-        # This keeps `remove_temp_root` away, and systemd's cleaner too.
-        fcntl.flock(self._root_lock, fcntl.LOCK_SH)
+    async def create(self) -> None:
+        if not self._has_its_shell():
+            raise EngineError(f"{SHELL} is not executable.")
+        async with asyncio.timeout(START_SECONDS):
+            while not self._hold_root():
+                await asyncio.sleep(START_POLL_SECONDS)
         for folder in (self._for_commands, self._for_engine):
             folder.parent.mkdir(0o700, exist_ok=True)
             folder.mkdir(0o700, exist_ok=True)
@@ -2420,14 +2422,30 @@ class TempFolders:
             self._launcher_file.write_bytes(self._wall.launcher)
             self._needed += [self._rules_file, self._launcher_file]
 
+    def _hold_root(self) -> bool:
+        """Against `remove_temp_root` and systemd's cleaner. False while a server is removing it."""
+        self._root.mkdir(0o700, exist_ok=True)
+        with suppress(BlockingIOError, FileNotFoundError), ExitStack() as unless_held:
+            lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            unless_held.callback(os.close, lock)
+            if os.fstat(lock).st_uid != os.getuid():
+                raise EngineError(f"Another user owns {self._root}. Remove it, or set TMPDIR.")
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(lock), self._root.stat()):
+                self._root_lock = lock
+                unless_held.pop_all()
+        return self._root_lock is not None
+
+    def _has_its_shell(self) -> bool:
+        """A command can change its mode, and the engine would quietly take the plain shell."""
+        return self._wall is None or os.access(SHELL, os.X_OK)
+
     def _before_each_command(self) -> str:
-        paths = {
-            "kit": KIT,
-            "fonts": FontCache.folder_in(self._root),
-            # Otherwise all conversations would share one, and overwrite each other's drafts.
-            "export TMPDIR": self._for_commands,
-        }
-        lines = [f"{name}={shlex.quote(str(path))}\n" for name, path in paths.items()]
+        # Each conversation has a TMPDIR of its own, so that none overwrites another's drafts.
+        exported = {"TMPDIR": str(self._for_commands), **relative_search_paths()}
+        for_the_kit = {"kit": str(KIT), "fonts": str(FontCache.folder_in(self._root))}
+        lines = [f"export {name}={shlex.quote(value)}\n" for name, value in exported.items()]
+        lines += [f"{name}={shlex.quote(value)}\n" for name, value in for_the_kit.items()]
         return "".join(lines) + '. "$kit/before_command.sh"\n'
 
     def has_font_cache(self) -> bool:
@@ -2446,11 +2464,11 @@ class TempFolders:
 
     def intact(self) -> bool:
         """An engine outlives a temp cleaner, and then fails every command."""
-        return all(map(os.path.exists, self._needed))
+        return all(map(os.path.exists, self._needed)) and self._has_its_shell()
 
     def tidy_after(self, session_id: str) -> None:
         """Empty folders only, since another replica may be running a command in them."""
-        for outputs in self._output_folders():
+        for outputs in self.output_folders():
             for name in ("tasks", "started", ""):
                 with suppress(OSError):
                     (outputs / session_id / name).rmdir()
@@ -2464,7 +2482,7 @@ class TempFolders:
         if self._root_lock is not None:
             os.close(self._root_lock)
 
-    def _output_folders(self) -> list[Path]:
+    def output_folders(self) -> list[Path]:
         """Where engines keep the output of running commands."""
         return folders_named_for(self._workspace, self._writable)
 
@@ -2497,7 +2515,7 @@ class FontCache:
     def _build(self) -> None:
         # With -P and outside the workspace, it imports nothing that a command has written.
         command = [sys.executable, "-P", "-c", "import matplotlib.font_manager"]
-        variables = {name: os.environ[name] for name in plain_variables()}
+        variables = {name: os.environ[name] for name in plain_variables() if name != "MATPLOTLIBRC"}
         with suppress(OSError), tempfile.TemporaryDirectory(dir=self._folder.parent) as parent:
             draft = os.path.join(parent, "fonts")
             stderr = stderr_if_failed(command, variables | {"MPLCONFIGDIR": draft})
@@ -2573,6 +2591,7 @@ CREDENTIALS_AT_HOME = (
 HIDDEN_BY_THE_ENGINE = (".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud")
 ALL_CREDENTIALS_AT_HOME = CREDENTIALS_AT_HOME + HIDDEN_BY_THE_ENGINE
 LAUNCHER = KIT / "confine.py"
+SHUT_FOLDER = "is shut, so hidden files cannot be found"  # in the launcher's words
 
 
 class NoWall(Exception):
@@ -2664,7 +2683,8 @@ class Landlock:
             rules.write_bytes(wall.rules(workspace, root, root / "trial"))
             trial = [sys.executable, "-IS", str(launcher), str(rules), "true"]
             stderr = stderr_if_failed(trial, variables={})
-        if stderr is not None:
+        # A command may have shut that folder, and must not be rid of the wall by a restart.
+        if stderr is not None and SHUT_FOLDER not in stderr:
             cause = stderr.rpartition("could not be confined: ")[2]
             raise NoWall(f"Landlock cannot confine a command here ({cause})")
         return wall
@@ -2713,5 +2733,82 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 def stderr_if_failed(command: list[str], variables: Mapping[str, str] | None = None) -> str | None:
     """Run it. Gives what it said as it failed, on one line, or None if it succeeded."""
+    variables = dict(os.environ if variables is None else variables)
+    variables |= {name: path for name, path in absolute_search_paths().items() if name in variables}
     done = subprocess.run(command, env=variables, cwd="/", capture_output=True, check=False)
     return " ".join(os.fsdecode(done.stderr).split()) if done.returncode else None
+
+
+# --- Outside the wall ---
+# The server, the engine and their helpers have no wall, so they must run, import or obey nothing
+# that a command can write. docs/security.md lists what they use.
+
+SHELL = KIT / "shell" / "bash"  # the engine takes only a shell that has this name
+# Each names files or folders that a program outside the wall loads code or trust from.
+SEARCH_PATHS = (
+    "PATH", "HOME", "TMPDIR", "SHELL", "BASH_ENV", "ZDOTDIR", "XDG_CONFIG_HOME",
+    "LD_LIBRARY_PATH", "LD_PRELOAD", "LD_AUDIT", "GCONV_PATH", "LOCPATH",
+    "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONPYCACHEPREFIX",
+    "NODE_PATH", "NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "SSL_CERT_DIR", "OPENSSL_CONF",
+    "RIPGREP_CONFIG_PATH", "FONTCONFIG_FILE", "FONTCONFIG_PATH",
+)  # fmt: skip
+MOST_LINKS = 40  # the kernel follows no more
+
+
+def way_round_the_wall(workspace: Path) -> str | None:
+    """What the server itself loads from where commands write.
+
+    Keeping it from the engine would not do: the server's next start would still load it.
+    """
+    loaded = {name: entries_of(name) for name in SEARCH_PATHS} | {
+        "CLAUDE_CONFIG_DIR": [str(config_dir())],
+        "~/.bashrc": [os.path.expanduser("~/.bashrc")],
+        "The service's own code": [str(KIT), sys.executable, sys.prefix],
+        "Python's import path": sys.path,
+    }
+    for name, paths in loaded.items():
+        for path in paths:
+            if leads_into(Path(path).absolute(), workspace.resolve()):
+                return f"{name} leads into the workspace, by {path or '.'}"
+    return None
+
+
+def leads_into(path: Path, folder: Path, links_left: int = MOST_LINKS) -> bool:
+    """At any step, since a command could replace a link in the folder that leads out again."""
+    for step in (*reversed(path.parents), path):
+        parent = Path(os.path.realpath(step.parent))
+        if Path(os.path.normpath(parent / step.name)).is_relative_to(folder):
+            return True
+        if links_left and os.path.islink(step):
+            return leads_into(
+                parent / os.readlink(step) / path.relative_to(step), folder, links_left - 1
+            )
+    return False
+
+
+def entries_of(search_path: str) -> list[str]:
+    value = os.environ.get(search_path)
+    return value.split(os.pathsep) if value else []
+
+
+def absolute_search_paths() -> dict[str, str]:
+    """The engine works in the workspace, which is where a relative or empty entry would lead."""
+    return {
+        name: os.pathsep.join(filter(os.path.isabs, entries_of(name)))
+        for name in SEARCH_PATHS
+        if name in os.environ
+    }
+
+
+def relative_search_paths() -> dict[str, str]:
+    """Those that commands get back whole, behind the wall."""
+    return {
+        name: with_our_python(os.environ[name]) if name == "PATH" else os.environ[name]
+        for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
+        if not all(map(os.path.isabs, entries_of(name)))
+    }
+
+
+def with_our_python(path: str | None) -> str:
+    """First, because it is the one that has pandas."""
+    return os.pathsep.join([os.path.dirname(sys.executable), path or os.defpath])

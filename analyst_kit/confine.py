@@ -117,27 +117,36 @@ def reap() -> dict[int, int]:
 
 
 def kill_descendants() -> None:
-    """A killed child's own children become ours, so this goes on until there is none."""
+    """One that is born meanwhile becomes our child, so this goes on until there is none."""
     try:
         while True:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                for child in children():
-                    os.kill(child, signal.SIGKILL)
+                for descendant in descendants():
+                    kill(descendant)
                 os.waitpid(-1, 0)
     except ChildProcessError:
         pass
 
 
-def children() -> list[int]:
-    found = []
+def kill(pid: int) -> None:
+    try:  # noqa: SIM105, since importing contextlib would slow every command
+        os.kill(pid, signal.SIGKILL)
+    except ProcessLookupError:
+        pass
+
+
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
     for name in filter(str.isdecimal, os.listdir("/proc")):
         try:
             with open(f"/proc/{name}/stat", "rb") as file:
                 _state, parent, *_ = file.read().rpartition(b")")[2].split()
         except (OSError, ValueError):  # it has just ended
             continue
-        if int(parent) == os.getpid():
-            found.append(int(name))
+        children.setdefault(int(parent), []).append(int(name))
+    found = children.pop(os.getpid(), [])
+    for pid in found:  # the list grows as we go
+        found += children.pop(pid, [])
     return found
 
 
@@ -213,10 +222,11 @@ def restrict_files(rules: dict[str, list[str]], version: int) -> None:
         allow(descriptor, rights)
         os.close(descriptor)
 
-    check_can_hide(rules["hide"], rules["write"])
+    hidden = [real_path(path) for path in rules["hide"]]
+    check_can_hide([*rules["hide"], *hidden], rules["write"])
     # Names can be listed everywhere, or `ls` would fail in each folder above a hidden path.
     allow_path("/", LIST_FOLDER)
-    for path in [*all_but([*rules["hide"], "/dev"]), *rules["read"]]:
+    for path in [*all_but({*hidden, "/dev"}), *rules["read"]]:
         allow_path(path, READ_FILE | EXECUTE)
     for path in [*rules["write"], SHARED_MEMORY]:
         allow_path(path, all_rights)
@@ -228,17 +238,29 @@ def restrict_files(rules: dict[str, list[str]], version: int) -> None:
     call("Landlock", "syscall", RESTRICT_SELF, ruleset, 0)
 
 
+def real_path(path: str) -> str:
+    """A command can shut any folder of the user's, and so keep us from following a link in it."""
+    try:
+        return os.path.realpath(path, strict=True)
+    except PermissionError as error:
+        shut = os.path.dirname(error.filename)
+        if os.stat(shut).st_uid == os.getuid():
+            raise OSError(f"{shut} is shut, so hidden files cannot be found") from None
+    except OSError:  # most are not there
+        pass
+    return os.path.realpath(path)
+
+
 def check_can_hide(hidden: list[str], writable: list[str]) -> None:
     """Landlock can only allow, so it cannot hide a part of a folder that it opens."""
     for path in hidden:
         for folder in [*writable, SHARED_MEMORY]:
-            if is_within(path, folder) or is_within(os.path.realpath(path), folder):
+            if is_within(path, folder):
                 raise OSError(f"{path} cannot be hidden, since commands may write in {folder}")
 
 
-def all_but(hidden: list[str]) -> list[str]:
+def all_but(real_paths: set[str]) -> list[str]:
     """Paths that cover all but those: their siblings, and the siblings of each folder above."""
-    real_paths = {os.path.realpath(path) for path in hidden}
     above = set()
     for path in real_paths:
         while path != "/":
@@ -265,12 +287,20 @@ PROCESSORS = {
     "x86_64": (0xC000003E, {
         "socket": 41, "socketpair": 53, "add_key": 248, "request_key": 249, "keyctl": 250,
         "prlimit64": 302, "truncate": 76, "open": 2, "openat": 257,
+        "setpriority": 141, "ioprio_set": 251, "sched_setparam": 142, "sched_setscheduler": 144,
+        "sched_setaffinity": 203, "sched_setattr": 314,
     }),
     "aarch64": (0xC00000B7, {
         "socket": 198, "socketpair": 199, "add_key": 217, "request_key": 218, "keyctl": 219,
         "prlimit64": 261, "truncate": 45, "openat": 56,
+        "setpriority": 140, "ioprio_set": 30, "sched_setparam": 118, "sched_setscheduler": 119,
+        "sched_setaffinity": 122, "sched_setattr": 274,
     }),
 }  # fmt: skip
+TAKE_A_PID = (
+    "prlimit64", "sched_setaffinity", "sched_setattr", "sched_setparam", "sched_setscheduler",
+)  # fmt: skip
+TAKE_A_KIND_AND_AN_ID = {"setpriority": 0, "ioprio_set": 1}  # with the kind that is one process
 IO_URING_SETUP = 425
 OPENAT2 = 437
 FIRST_X32_CALL = 0x40000000
@@ -329,13 +359,26 @@ def system_call_filter(machine: str, *, guard_truncation: bool) -> list[bytes]:
 
     for name in ("add_key", "request_key", "keyctl"):  # the user's keyring can hold credentials
         steps += if_equal(numbers[name], REFUSE)
-    # Without this, it could lower the limits of the server, which runs as the same user.
-    only_its_own = load(ARGUMENTS[0]) + unless_equal(0, REFUSE)
-    steps += if_equal(numbers["prlimit64"], only_its_own + ALLOW)
+    steps += other_processes_filter(numbers)
 
     if guard_truncation:
         steps += truncation_filter(numbers)
     return steps + ALLOW
+
+
+def other_processes_filter(numbers: dict[str, int]) -> list[bytes]:
+    """The server runs as the same user, so a command could lower its limits or its priority.
+
+    A filter cannot tell whose a pid is. It allows only 0, which means the caller.
+    """
+    steps = []
+    for name in TAKE_A_PID:
+        steps += if_equal(numbers[name], load(ARGUMENTS[0]) + unless_equal(0, REFUSE) + ALLOW)
+    for name, one_process in TAKE_A_KIND_AND_AN_ID.items():
+        only_itself = load(ARGUMENTS[0]) + unless_equal(one_process, REFUSE)
+        only_itself += load(ARGUMENTS[1]) + unless_equal(0, REFUSE)
+        steps += if_equal(numbers[name], only_itself + ALLOW)
+    return steps
 
 
 def truncation_filter(numbers: dict[str, int]) -> list[bytes]:
