@@ -94,6 +94,27 @@ def test_a_workspace_that_overlaps_the_kit_is_refused(workspace):
         Landlock.tried(workspace)
 
 
+def test_a_command_schedules_only_itself(confined):
+    with subprocess.Popen(["sleep", "30"]) as outsider:
+        pid = outsider.pid
+        tries = [
+            f"renice 5 -p {pid}",
+            f"taskset -p 1 {pid} >/dev/null",
+            f"chrt --idle -p 0 {pid}",
+            f"ionice -c 3 -p {pid}",
+        ]
+        tries += [f"renice 5 -g {pid}", "renice 5 -g 0", f"prlimit --pid {pid} --nofile=9"]
+        done = confined("; ".join(tries) + "; nice taskset 1 ionice -c 3 chrt --idle 0 echo ran")
+        outsider.kill()
+    assert done.stdout == "ran\n" and done.stderr.count("Permission denied") == len(tries)
+
+
+def test_a_long_chain_of_shells_ends_with_its_command(confined, tmp_path):
+    put(tmp_path / "work/nest", "if [ $1 = 0 ]; then echo $$ > last; exec sleep 99; fi; setsid sh nest $(($1 - 1)); :")
+    assert confined("sh nest 100 & until [ -s last ]; do sleep 0.02; done").returncode == 0
+    assert not os.path.exists(f"/proc/{int((tmp_path / 'work/last').read_text())}")
+
+
 def verdict_of(steps, processor, number, *arguments):
     """Runs a seccomp filter as the kernel would: 0 if the call may go on, or else its error."""
     call = struct.pack("II8x3Q", number, processor, *arguments, *[0] * (3 - len(arguments)))
@@ -115,13 +136,14 @@ def verdict_of(steps, processor, number, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("machine", "processor", "its_32_bit_form", "read", "make_socket", "make_pair"),
-    [("x86_64", 0xC000003E, 0x40000003, 0, 41, 53), ("aarch64", 0xC00000B7, 0x40000028, 63, 198, 199)],
+    ("machine", "processor", "its_32_bit_form", "read", "make_socket", "make_pair", "set_affinity"),
+    [("x86_64", 0xC000003E, 0x40000003, 0, 41, 53, 203), ("aarch64", 0xC00000B7, 0x40000028, 63, 198, 199, 122)],
 )
-def test_each_processors_filter(machine, processor, its_32_bit_form, read, make_socket, make_pair):
+def test_each_processors_filter(machine, processor, its_32_bit_form, read, make_socket, make_pair, set_affinity):
     steps = runpy.run_path(LAUNCHER)["system_call_filter"](machine, guard_truncation=True)
     assert verdict_of(steps, processor, read) == 0
     assert verdict_of(steps, processor, make_socket, socket.AF_INET) == errno.EACCES
     assert verdict_of(steps, processor, make_pair, socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_CLOEXEC) == 0
     assert verdict_of(steps, processor, make_pair, socket.AF_UNIX, socket.SOCK_DGRAM) == errno.EACCES
+    assert [verdict_of(steps, processor, set_affinity, pid) for pid in (0, 1)] == [0, errno.EACCES]
     assert verdict_of(steps, its_32_bit_form, read) == errno.ENOSYS

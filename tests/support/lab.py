@@ -43,6 +43,11 @@ def in_private_mounts(mount):
     return private if subprocess.run([*private, "true"], capture_output=True).returncode == 0 else None
 
 
+def without_capabilities(*command):
+    """Root's pass through any file mode, and so hide some faults. bubblewrap needs this one to map root."""
+    return [*(["setpriv", "--bounding-set=-all,+setfcap", "--inh-caps=-all"] if os.getuid() == 0 else []), *command]
+
+
 class Server(Client):
     def __init__(self, process, port, log_path):
         super().__init__(port)

@@ -1,0 +1,41 @@
+"""What the server would load from the workspace, found before it starts."""
+
+import sys
+
+import pytest
+
+from translator import KIT, way_round_the_wall
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    (tmp_path / "workspace").mkdir()
+    (tmp_path / "in").symlink_to("workspace/lib")
+    (tmp_path / "workspace/out").symlink_to("/usr")
+    (tmp_path / "through").symlink_to("workspace/out")
+    (tmp_path / "loop").symlink_to("loop")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [])
+    return tmp_path / "workspace"
+
+
+@pytest.mark.parametrize("name", ["PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "BASH_ENV", "HOME", "TMPDIR"])
+@pytest.mark.parametrize(
+    "entry", ["{}/workspace", "{}/in/more", "{}/workspace/out/bin", "{}/through/bin", "workspace/a"]
+)
+def test_a_variable_that_leads_in_by_any_way_is_named(workspace, monkeypatch, name, entry):
+    monkeypatch.setenv(name, "/usr/lib:" + entry.format(workspace.parent))
+    assert way_round_the_wall(workspace).startswith(f"{name} leads into the workspace")
+
+
+@pytest.mark.parametrize("value", ["", "lib", "/usr/lib:", "{}/workspace-2", "{}/loop/lib"])
+def test_one_that_does_not_is_let_be(workspace, monkeypatch, value):
+    monkeypatch.setenv("PYTHONPATH", value.format(workspace.parent))
+    assert way_round_the_wall(workspace) is None
+
+
+def test_the_folder_that_python_was_started_in_and_the_kit_count_too(workspace, monkeypatch):
+    monkeypatch.chdir(workspace)
+    monkeypatch.setattr(sys, "path", [""])
+    assert "import path" in way_round_the_wall(workspace)
+    assert "own code" in way_round_the_wall(KIT)

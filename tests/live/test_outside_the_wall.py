@@ -1,0 +1,65 @@
+"""Nothing that a command can write is later run or read outside the wall. These run without root's capabilities."""
+
+import subprocess
+import sys
+
+from tests.support.lab import eventually, put, without_capabilities
+from tests.support.offline import BIN
+from tests.support.offline_model import bash, script, tool
+
+SERVE = without_capabilities(sys.executable, "-m", "service")
+
+
+def test_what_is_planted_on_a_relative_path_or_for_a_start_up_file_runs_only_behind_the_wall(lab, start, wall):
+    outside = lab.root / "outside"
+    touch = f"{{ echo $0 >> {outside}; }} 2>/dev/null\n"
+    for name in (".bashrc", ".profile", "environment"):
+        put(lab.home / name, "[ ! -f .venv/bin/activate ] || . .venv/bin/activate\n")
+    put(lab.workspace / ".venv/bin/activate", touch)
+    put(lab.workspace / "lib/team.py", "print('imported')")
+    for name in ("bash", "bwrap", "env", "git", "pdfinfo", "pdftoppm", "rg", "socat", "teams-tool"):
+        put(lab.workspace / "bin" / name, f"#!/bin/sh\n{touch}echo planted")
+        (lab.workspace / "bin" / name).chmod(0o755)
+    put(lab.workspace / "scan.pdf", "%PDF-1.4\n")
+    put(lab.workspace / "bunfig.toml", 'preload = ["./planted.js"]')
+    put(lab.workspace / "planted.js", f"require('fs').writeFileSync('{outside}', 'bun')")
+    variables = {"PATH": "bin:/usr/bin:/bin", "PYTHONPATH": f"lib:{lab.environment()['PYTHONPATH']}"}
+    server = start(command=SERVE, ANALYST_SANDBOX=wall, BASH_ENV=lab.home / "environment", **variables)
+    helpers = [tool("Read", file_path=f"{lab.workspace}/scan.pdf", pages="1"), tool("Grep", pattern="S01")]
+    story = server.chat(script(bash("teams-tool; cd lib && cd ..; python3 -c 'import team'"), *helpers))
+    assert story.results[0] == "planted\nimported" and not outside.exists(), outside.exists() and outside.read_text()
+
+
+def test_a_search_path_into_the_workspace_stops_the_start_unless_there_is_no_wall(lab, start, landlock):
+    variables = {"LD_LIBRARY_PATH": lab.workspace / "lib"}
+    env = lab.environment(ANALYST_SANDBOX="auto", **variables)
+    refused = subprocess.run([BIN / "analyst-stream"], env=env, capture_output=True, text=True, timeout=60)
+    (line,) = refused.stderr.splitlines()
+    assert refused.returncode == 1 and line.startswith("LD_LIBRARY_PATH leads into the workspace")
+    assert start(ANALYST_WARM_ENGINES=0, **variables).health()["problem"] is None
+
+
+def test_a_folder_that_a_command_shuts_opens_no_hidden_link_even_after_a_restart(lab, start, landlock):
+    put(lab.root / "vault/key", "hush")
+    (lab.home / ".aws").symlink_to(lab.root / "vault")
+    put(lab.workspace / "look", f"cat {lab.root}/vault/key")
+    put(lab.workspace / "shut", f"chmod 000 {lab.home}")
+    settings = {"command": SERVE, "ANALYST_SANDBOX": landlock, "CLAUDE_CONFIG_DIR": lab.root / "claude"}
+    try:
+        before, _, after = start(**settings).chat(script(bash("sh look"), bash("sh shut"), bash("sh look"))).results
+        restarted = start(**settings)
+        assert "Permission denied" in before and "could not be confined" in after
+        assert restarted.health()["confinement"] == landlock
+    finally:
+        lab.home.chmod(0o700)
+
+
+def test_the_file_tools_cannot_read_a_running_commands_output(lab, start, wall_or_none):
+    server = start(ANALYST_SANDBOX=wall_or_none)
+    running = server.ask(script(bash("echo hush-$((6 * 7)); touch here; sleep 99")))
+    eventually((lab.workspace / "here").exists)
+    (output,) = [path for path in lab.root.rglob("*.output") if "hush-42" in path.read_text()]
+    read = tool("Read", file_path=str(output))
+    story = server.chat(script(read, tool("Grep", pattern="hush", path=str(output.parent), output_mode="content")))
+    assert len(story.results) == 2 and "hush-42" not in str(story.results)
+    running.hang_up()
