@@ -15,7 +15,7 @@ demo: .venv/has-analysis
 test: install
 	$(BIN)/pytest -q -n 4 --dist worksteal
 
-lint: .venv/has-lint
+lint: .venv/has-lint .venv/has-analysis
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -31,7 +31,7 @@ The log                 one JSON object a line
 The application         the start and the shutdown
 
 Blocking work goes to two sets of threads, so that no number of requests can hold up a turn: routes
-use `run_in_threadpool`, and turns use `asyncio.to_thread`.
+use `run_in_threadpool`, and turns use `asyncio.to_thread`. Each side has a scanner of its own too.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ from array import array
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from email.utils import formatdate, parsedate_to_datetime
@@ -226,8 +226,8 @@ def parse_folder(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(parse_text(text))))
 
 
-def setting(default: object, parse: Parser) -> Any:
-    return field(default=default, metadata={"parse": parse})
+def setting(default: object, parse: Parser, *, secret: bool = False) -> Any:
+    return field(default=default, repr=not secret, metadata={"parse": parse})
 
 
 def variable_for(setting_name: str) -> str:
@@ -251,7 +251,7 @@ class Settings:
     tools: tuple[str, ...] = setting(("Read", "Glob", "Grep", "Bash", "Write"), parse_tools)
     system_prompt: str = setting(BRIEF, parse_text)
     cors_origins: tuple[str, ...] = setting(("http://localhost:3000",), several(parse_origin))
-    token: str | None = setting(None, parse_token)
+    token: str | None = setting(None, parse_token, secret=True)
     allow_anonymous: bool = setting(False, one_of(BOOLEANS))
     sandbox: str = setting("auto", one_of({mode: mode for mode in ("auto", "on", *WALLS, "off")}))
     max_concurrency: int = setting(16, numeric(int))
@@ -305,18 +305,25 @@ class Settings:
 def load_secret_files() -> None:
     """Put each secret that is given as a file in the environment, where the engine looks."""
     for name in SECRETS_FROM_FILES:
-        path = os.environ.get(f"{name}_FILE")
-        if path is None:
-            continue
-        try:
-            secret = parse_token(Path(path).read_text("utf-8-sig").strip())
-        except OSError as error:
-            sys.exit(f"{name}_FILE cannot be read: {error.strerror}: {path}")
-        except ValueError:
-            sys.exit(f"{name}_FILE must hold one line of printable ASCII: {path}")
-        if os.environ.get(name, secret) != secret:
-            sys.exit(f"{name} and {name}_FILE differ. Set only one.")
-        os.environ[name] = secret
+        if f"{name}_FILE" in os.environ:
+            # An empty one gives way to the other.
+            given = {os.environ.get(name, "").strip(), secret_in_file(f"{name}_FILE")} - {""}
+            if len(given) > 1:
+                sys.exit(f"{name} and {name}_FILE differ. Set only one.")
+            if not given and name == "ANALYST_TOKEN":
+                sys.exit(f"{name}_FILE gives an empty token. Give it a value, or unset it.")
+            os.environ[name] = "".join(given)
+
+
+def secret_in_file(variable: str) -> str:
+    path = os.environ[variable]
+    try:
+        secret = path and Path(path).read_text("utf-8-sig").strip()
+        return secret and parse_token(secret)
+    except OSError as error:
+        sys.exit(f"{variable} cannot be read: {error.strerror}: {path}")
+    except ValueError:
+        sys.exit(f"{variable} must hold one line of printable ASCII: {path}")
 
 
 # --- Refusals ---
@@ -356,10 +363,17 @@ class Refusal(Exception):
         self.code = code
         self.message = message
         self.status = status or STATUSES[code]
+        self.headers: dict[str, str] = {}
+
+    def with_header(self, name: str, value: str) -> Refusal:
+        self.headers[name] = value
+        return self
 
     def response(self) -> Response:
         body = {"type": "error", "code": self.code, "message": self.message}
-        return json_response(body, self.status)
+        response = json_response(body, self.status)
+        response.headers.update(self.headers)
+        return response
 
 
 def status_of(ending: Ending, *, began: bool) -> int:
@@ -382,9 +396,8 @@ async def refuse(request: Request, error: Exception) -> Response:
         case HTTPException(status_code=405, headers={"Allow": allowed}):
             about_files = route_path(request.scope).startswith("/files")
             cure = TO_UPLOAD if about_files else "GET / shows how to use it."
-            response = Refusal("bad_method", f"This route takes {allowed}. {cure}").response()
-            response.headers["Allow"] = allowed
-            return response
+            refusal = Refusal("bad_method", f"This route takes {allowed}. {cure}")
+            return refusal.with_header("Allow", allowed).response()
         case OSError() if error.errno in OUT_OF_DESCRIPTORS:
             return Refusal("busy", TOO_MANY_OPEN).response()
         case HTTPException():
@@ -441,7 +454,9 @@ async def response_for(question: Question, feed: Feed) -> Response:
 
 
 def event_stream(frames: AsyncIterator[bytes]) -> Response:
-    return EventSourceResponse(frames, sep="\n", ping=KEEP_ALIVE_SECONDS)
+    # Without no-transform, a proxy that compresses holds the events back.
+    headers = {"Cache-Control": "no-store, no-transform"}
+    return EventSourceResponse(frames, headers=headers, sep="\n", ping=KEEP_ALIVE_SECONDS)
 
 
 async def unless_hung_up(
@@ -486,6 +501,7 @@ class Question:
 
     @classmethod
     def parse(cls, raw: bytes, key: str | None = None) -> Question:
+        key = key and re.sub('^"(.*)"$', r"\1", key)  # the header's standard puts it in quotes
         question = cls(**checked_fields(json_object(raw)), key=key)
         if question.approve:
             if question.message or not question.session_id or question.mode == "plan":
@@ -660,6 +676,10 @@ async def body_chunks(request: Request, limit: int, cure: str) -> AsyncIterator[
 
 NOBODY_LISTENS = Response(status_code=204)
 NO_SUCH_SESSION = "No such conversation in this workspace."
+STOP_STANDS = (
+    "The turn has not ended yet, and its replica may be frozen. The stop stands, and takes effect "
+    "when that replica wakes."
+)
 SESSION_BUSY = "That conversation has a turn running. Wait for it to end, or stop it."
 
 
@@ -685,7 +705,8 @@ class Session(HTTPEndpoint):
 
 
 async def rejoin(request: Request) -> Response:
-    feed = parts_of(request).conversations.latest_feed(session_of(request))
+    conversations = parts_of(request).conversations
+    feed = await run_in_threadpool(conversations.latest_feed, session_of(request))
     if feed is None:
         cause = "No turn of that conversation is on record."
         raise Refusal("not_found", f"{cause} GET /sessions lists what is stored.")
@@ -696,10 +717,12 @@ async def rejoin(request: Request) -> Response:
 
 
 async def stop_turn(request: Request) -> Response:
-    feed = parts_of(request).scheduler.stop_latest(session_of(request))
+    feed = await parts_of(request).scheduler.stop_latest(session_of(request))
 
     async def its_ending() -> Response:
-        return json_response(await feed.ended())
+        with suppress(TimeoutError):
+            return json_response(await asyncio.wait_for(feed.ended(), STOPPING_SECONDS))
+        raise Refusal("busy", STOP_STANDS)
 
     return await unless_hung_up(its_ending(), request.receive) or NOBODY_LISTENS
 
@@ -757,7 +780,7 @@ class WorkspaceFile(HTTPEndpoint):
             with workspace.reading(name) as descriptor:
                 download = Download(descriptor, name)
                 check_unchanged(request, download.version)
-                if client_has(request, download.version):
+                if client_is_up_to_date(request, download.version):
                     headers = DOWNLOAD_HEADERS | {"ETag": download.version.etag}
                     await Response(None, 304, headers)(scope, receive, send)
                 else:
@@ -829,7 +852,15 @@ class Download(FileResponse):
                 finished = bytes_owed == 0  # never, if the file has shrunk, so the client sees that
                 await send({**message, "body": body, "more_body": not finished})
 
-        await super().__call__(scope, receive, send_no_more_than_announced)
+        await super().__call__(less_unknown_range(scope), receive, send_no_more_than_announced)
+
+
+def less_unknown_range(scope: Scope) -> Scope:
+    """RFC 9110 ignores a range of any unit but bytes, which Starlette would refuse."""
+    unit, has_unit, _ = Headers(scope=scope).get("range", "").partition("=")
+    if not has_unit or unit.strip().lower() == "bytes":
+        return scope
+    return {**scope, "headers": [each for each in scope["headers"] if each[0] != b"range"]}
 
 
 def check_body_is_the_file(headers: Headers, name: str) -> None:
@@ -844,7 +875,8 @@ def check_body_is_the_file(headers: Headers, name: str) -> None:
     encodings = [each for each in listed if each != "identity"]
     if encodings and not (encodings == ["gzip"] and name.lower().endswith(".gz")):
         cure = "Send it with no Content-Encoding, or with gzip under a name that ends in .gz."
-        raise Refusal("bad_upload", f"An upload is not unpacked. {cure}")
+        refusal = Refusal("bad_upload", f"An upload is not unpacked. {cure}")
+        raise refusal.with_header("Accept-Encoding", "identity")
 
 
 def check_may_change(request: Request, version: Version | None) -> None:
@@ -858,19 +890,26 @@ def check_unchanged(request: Request, version: Version | None) -> None:
     if "if-match" in request.headers:  # which outranks a date
         changed = not names_version(tags_in(request, "if-match"), version)
     else:
-        changed = modified_since(request.headers.get("if-unmodified-since", ""), version)
+        date = date_in(request, "if-unmodified-since")
+        changed = date is not None and version is not None and version.last_modified > date
     if changed:
         raise Refusal("changed", CHANGED)
 
 
-def modified_since(date: str, version: Version | None) -> bool:
-    """In whole seconds, as Last-Modified has them. The RFC ignores a date that is not valid."""
+def client_is_up_to_date(request: Request, version: Version) -> bool:
+    if "if-none-match" in request.headers:  # which outranks a date
+        return client_has(request, version)
+    date = date_in(request, "if-modified-since")
+    return date is not None and version.last_modified <= date
+
+
+def date_in(request: Request, header: str) -> float | None:
+    """None if it is not valid, and the RFC then ignores it."""
     try:
-        moment = parsedate_to_datetime(date)
+        moment = parsedate_to_datetime(request.headers.get(header, ""))
     except (ValueError, OverflowError):
-        return False
-    seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return version is not None and version.last_modified > seconds
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def client_has(request: Request, version: Version | None) -> bool:
@@ -958,6 +997,8 @@ async def health(request: Request) -> Response:
 
 # --- Turns ---
 
+# Failures that only whoever runs the server can cure.
+FOR_THE_OPERATOR = ("model_auth", "disk_full", "workspace_missing", "engine_failed")
 QUEUE_PER_SLOT = 4  # requests that may wait, for each turn that may run
 MAX_TURN_BYTES = 64_000_000  # no slow reader holds an engine back, so its events need a limit
 
@@ -988,33 +1029,38 @@ class Scheduler:
         self._closing = False
 
     async def begin(self, question: Question) -> Feed:
-        """The events of a new turn or, for a retry, of the one that its key began."""
+        """The feed of a new turn or, for a retry, of the one that its key began."""
         self._check_budget(question)
-        if earlier := self._earlier_try(question):
-            return earlier
-        found = await self._look_up(question.session_id) if question.session_id else None
-        can_clash = question.session_id or question.key
+        key = sha256_of(question.key) if question.key else None
         try:
-            # Nothing waits inside this block, and no other request is in it, on any replica.
-            async with self.record.locked() if can_clash else nullcontext():
-                return self._earlier_try(question) or self._enqueue(question, found)
+            if earlier := await self._earlier_try(question):
+                return earlier
+            found = await self._look_up(question.session_id) if question.session_id else None
+            # No other request for that conversation or key is in this block, on any replica.
+            async with self.record.locked(session_id=question.session_id, key=key):
+                return await self._earlier_try(question) or self._enqueue(question, found)
         except OSError as error:
             if error.errno in OUT_OF_DESCRIPTORS:
                 raise
             return turned_away(question, Failure.cannot_store(explained(error)))
 
-    def _earlier_try(self, question: Question) -> Feed | None:
-        earlier = self.record.holder_of(question.key) if question.key else None
-        if earlier is None or earlier.head is None:
+    async def _earlier_try(self, question: Question) -> Feed | None:
+        def find() -> Feed | None:
+            # Version 0.3 kept a quoted key's quotes.
+            for key in (f"{question.key}", f'"{question.key}"'):
+                earlier = self.record.holder_of(key)
+                if earlier and earlier.head:
+                    if earlier.head.fingerprint != replace(question, key=key).fingerprint():
+                        raise Refusal("invalid", KEY_REUSED)
+                    return self.record.feed_of(earlier)
             return None
-        if earlier.head.fingerprint != question.fingerprint():
-            raise Refusal("invalid", KEY_REUSED)
-        return self.record.feed_of(earlier)
+
+        return await asyncio.to_thread(find) if question.key else None
 
     async def _look_up(self, session_id: str) -> Snapshot:
         latest = await self.record.latest_once_settled(session_id)
         transcript = await self.pool.look_up(session_id)
-        problem = None if transcript else await self.problem()
+        problem = None if transcript else await asyncio.to_thread(self.problem)
         return Snapshot(session_id, latest, transcript, problem)
 
     def _enqueue(self, question: Question, found: Snapshot | None) -> Feed:
@@ -1024,7 +1070,7 @@ class Scheduler:
             self._check_idle(found)
             if found.problem:
                 return turned_away(question, found.problem)
-            transcript_size = self.transcripts.size(found.session_id) or 0
+            transcript_size = self.transcripts.size(found.session_id)
             if not (found.transcript and transcript_size):
                 raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
             yes_or_no = self._yes_or_no_in(question, found.session_id, found.transcript)
@@ -1050,12 +1096,15 @@ class Scheduler:
         found = await self._look_up(session_id)
         if not (found.transcript or found.latest):
             raise Refusal("not_found", NO_SUCH_SESSION)
-        async with self.record.locked():
-            self._check_idle(found)
-            if found.transcript:  # otherwise a transcript of that name is another workspace's
-                self.transcripts.delete(session_id)
-            await run_in_threadpool(self.record.delete, session_id)
+        with refusing_as_disk_full():
+            async with self.record.locked(session_id=session_id):
+                self._check_idle(found)
+                self.record.check_can_delete(session_id)  # first, so that a refusal loses nothing
+                if found.transcript:  # otherwise a transcript of that name is another workspace's
+                    await run_in_threadpool(self.transcripts.delete, session_id)
+                await self.record.delete(session_id)
         await self.pool.release(session_id)
+        await run_in_threadpool(self.transcripts.remove_traces, session_id)
 
     def _check_budget(self, question: Question) -> None:
         most = self.settings.max_budget_usd
@@ -1082,23 +1131,21 @@ class Scheduler:
             if turn.feed is feed:
                 turn.stop(code)
 
-    def stop_latest(self, session_id: str) -> Feed:
+    async def stop_latest(self, session_id: str) -> Feed:
         """Stop the conversation's turn, on whichever replica it runs."""
-        latest = self.record.latest(session_id)
+        latest = await run_in_threadpool(self.record.latest, session_id)
         feed = self.record.feed_of(latest) if latest and latest.running else None
         if not (latest and latest.head and feed):
             raise Refusal("not_running", "That conversation has no turn running.")
         if any(turn.feed is feed for turn in self.running):
             self.stop(feed, "stopped")
-            return feed
-        try:
-            self.record.request_stop(latest.head)
-        except OSError as error:
-            raise Refusal("disk_full", Failure.cannot_store(explained(error)).message) from None
+        else:
+            with refusing_as_disk_full():
+                await run_in_threadpool(self.record.request_stop, latest.head)
         return feed
 
     async def health(self) -> dict[str, object]:
-        problem = await self.problem()
+        problem = await run_in_threadpool(self._any_problem)
         return {
             "problem": problem.message if problem else self.pool.problem,
             "running": sum(turn.feed.admitted for turn in self.running),
@@ -1108,12 +1155,20 @@ class Scheduler:
             "confinement": self.pool.wall_name,
         }
 
-    async def problem(self) -> Failure | None:
-        """What would make any turn fail just now."""
+    def _any_problem(self) -> Failure | None:
+        return self.problem(with_a_key=True) or self.pool.why_none_could_start()
+
+    def problem(self, *, with_a_key: bool = False) -> Failure | None:
+        """What would fail a turn just now. It finds out by storing what a turn stores."""
         if missing := self.workspace.problem():
             return Failure("workspace_missing", missing)
-        cause = await asyncio.to_thread(lambda: self.transcripts.problem() or self.record.problem())
-        return Failure.cannot_store(cause) if cause else None
+        try:
+            with self.record.rehearsal(with_a_key=with_a_key):
+                self.transcripts.rehearse()
+        except OSError as error:
+            if error.errno not in OUT_OF_DESCRIPTORS:
+                return Failure.cannot_store(explained(error))
+        return None
 
     def context(self) -> dict[Topic, str]:
         """What the model should know of the workspace as it is now."""
@@ -1123,7 +1178,9 @@ class Scheduler:
 
     async def explain(self, failure: Failure) -> Failure:
         """An engine also fails when its folder goes, or a signal reaches our process group."""
-        cause = Failure("shutting_down") if self._closing else await self.problem()
+        cause = await asyncio.to_thread(self._any_problem)
+        if self._closing:
+            cause = Failure("shutting_down")
         return Failure(cause.code, cause.message, failure.detail) if cause else failure
 
     async def shut_down(self, grace: float) -> None:
@@ -1170,28 +1227,34 @@ class RunningTurn:
         self._working: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
+        """Whatever is raised, and wherever, the turn has one ending and lets go of its file."""
         minding = asyncio.create_task(self._mind_the_record())
         try:
-            failure = await self._outcome()
-            await self._writer.trim_previous_turn()
-            self._end(failure)
+            self._end(await self._outcome())
+        except Exception as error:
+            log_bug(error)
         finally:
             minding.cancel()
+            self._writer.end_anyhow(list(self._artifacts.announced))
             self._writer.close()
 
     async def _outcome(self) -> Failure | None:
-        """Of several failures the first stands: a stop, the work's, the last scan's."""
+        """The one place that settles it. Of several failures, the first stands."""
         self._working = asyncio.create_task(self._work())
         if self._stop_reason:
             self._working.cancel()
         raised = await failure_of(self._working)
         failure = self._stop_reason or raised
-        last_scan = asyncio.create_task(self._artifacts.finish(cut_short=failure is not None))
-        scan_failure = await failure_of(last_scan)
-        failure = failure or scan_failure
+        winding_up = asyncio.create_task(self._wind_up(cut_short=failure is not None))
+        raised_later = await failure_of(winding_up)
+        failure = failure or raised_later
         if failure and failure.code == "engine_failed":
             return await self._scheduler.explain(failure)
         return failure
+
+    async def _wind_up(self, *, cut_short: bool) -> None:
+        await self._artifacts.finish(cut_short=cut_short)
+        await self._writer.trim_previous_turn()
 
     async def _work(self) -> None:
         """The part that `stop` cancels."""
@@ -1200,7 +1263,7 @@ class RunningTurn:
             await scheduler.slots.acquire()
         try:
             self._stats.left_queue()
-            problem = await scheduler.problem()
+            problem = await asyncio.to_thread(scheduler.problem)
             if self._job.yes_or_no and not problem:
                 scheduler.approvals.spend(self._job.yes_or_no)
             self._writer.admit()  # even with a problem, which a stream gets as an event
@@ -1213,10 +1276,10 @@ class RunningTurn:
             scheduler.slots.release()
 
     async def _mind_the_record(self) -> None:
-        while not self._writer.stop_is_requested():
+        while True:
             await asyncio.sleep(LISTEN_SECONDS)
-            self._writer.renew_key()
-        self.stop("stopped")
+            if await asyncio.to_thread(self._writer.check_in):
+                return self.stop("stopped")
 
     def _publish(self, event: Progress) -> None:
         self._writer.append(event)
@@ -1316,7 +1379,8 @@ class TurnStats:
             "cost_usd": translation.cost,
             "detail": failure.detail if failure else None,
         }
-        log.info("turn", extra={"fields": line})
+        level = logging.WARNING if line["outcome"] in FOR_THE_OPERATOR else logging.INFO
+        log.log(level, "turn", extra={"fields": line})
 
     def _elapsed_ms(self) -> int:
         return round((time.monotonic() - self._arrived) * 1000)
@@ -1356,7 +1420,9 @@ class Feed:
         self.ending: Ending | None = None
         # Not numbered, since a killed server's client may have had more events than the disk has.
         self.ending_id = f"{turn_id}-end"
+        self.is_broken = False  # its file could not be read, so it is of no use to a new reader
         self._turn_id = turn_id
+        self._readers = 0
         # The frames before the ending, and where each ends. A list would take twice the memory.
         self._frames = bytearray()
         self._ends = array("Q", [0])
@@ -1385,16 +1451,22 @@ class Feed:
         def with_id(event_id: str, data: bytes | bytearray) -> bytes:
             return (f"id: {event_id}\n".encode() if ids else b"") + data
 
-        while True:
-            await self.until(has_unread)
-            numbers = range(place + 1, min(self.count, place + BATCH_FRAMES) + 1)
-            place += len(numbers)
-            batch = b"".join(with_id(f"{self._turn_id}-{n}", self._frame(n)) for n in numbers)
-            if self.ending and not has_unread():
-                yield batch + with_id(self.ending_id, frame(self.ending))
-                return
-            yield batch
-            await asyncio.sleep(0 if has_unread() or self.ending else COALESCE_SECONDS)
+        self._readers += 1
+        try:
+            while True:
+                await self.until(has_unread)
+                numbers = range(place + 1, min(self.count, place + BATCH_FRAMES) + 1)
+                place += len(numbers)
+                batch = b"".join(with_id(f"{self._turn_id}-{n}", self._frame(n)) for n in numbers)
+                if self.ending and not has_unread():
+                    yield batch + with_id(self.ending_id, frame(self.ending))
+                    return
+                yield batch
+                # The more readers, the longer each pauses, so that a crowd costs what one does.
+                pause = COALESCE_SECONDS * self._readers
+                await asyncio.sleep(0 if has_unread() or self.ending else pause)
+        finally:
+            self._readers -= 1
 
     def _frame(self, number: int) -> bytearray:
         return self._frames[self._ends[number - 1] : self._ends[number]]
@@ -1503,7 +1575,7 @@ class Conversations:
 
     def latest_feed(self, session_id: str) -> Feed | None:
         latest = self._record.latest(session_id)
-        exists = self._transcripts.size(session_id) or awaits_its_transcript(latest)
+        exists = self._transcripts.exists(session_id) or awaits_its_transcript(latest)
         return self._record.feed_of(latest) if latest and exists else None
 
 
@@ -1584,7 +1656,7 @@ class Artifacts:
             folder = CONVERSATION_FOLDER.match(path)
             return not folder or folder[1] == self._session_id
 
-        self._known = await self._workspace.scan(not_anothers)
+        self._known = await self._workspace.scan(not_anothers, for_a_turn=True)
 
     async def _catch_up(self) -> None:
         while self._scan_due:
@@ -1830,15 +1902,18 @@ def read_notes(start: FileStart | None) -> str:
 #   keys/<digest of key>   for retries
 #
 # Its writer holds a lock on it, and the kernel frees that if the writer dies. So a locked file is a
-# running turn, and a free one with no ending was interrupted. Whoever gives a turn a key or a place
-# in an existing conversation, or takes one away, holds the lock on the file named `lock`.
+# running turn, and a free one with no ending was interrupted (`missing_ending`).
+#
+# Whoever gives a turn a key or a place in an existing conversation, or takes one away, holds
+# running/<session id or digest>.lock. So a frozen replica holds up no other conversation or key.
 
 HANDOVER_SECONDS = 0.25  # a follow-up can arrive before we notice that its sender hung up
 STOPPING_SECONDS = 10  # far longer than a stopped turn takes to put its engine away
 ORPHAN_SECONDS = 1.5  # a killed server's engine goes on writing for about 0.6 s
 SWEEP_SECONDS = 60
 KEY_REUSED = "That Idempotency-Key was sent with other fields. Use a new key."
-RECORD_BUSY = "Another replica is holding the record of turns. Try again shortly."
+RECORD_BUSY = "Another replica is holding that conversation or key. Try again shortly."
+REHEARSAL = "rehearsal"
 # What a volume raises if it has no locks or no hard links.
 UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
@@ -1849,7 +1924,6 @@ class Record:
     def __init__(self, workspace: Path, key_seconds: float) -> None:
         self._workspace = workspace
         self._key_seconds = key_seconds
-        self._volume_is_fit = False
         # By turn id, while anybody writes or reads it, so that its readers share one copy.
         self._in_memory: WeakValueDictionary[str, Feed] = WeakValueDictionary()
 
@@ -1859,9 +1933,19 @@ class Record:
         return config_dir() / "analyst-stream" / workspace
 
     @asynccontextmanager
-    async def locked(self) -> AsyncIterator[None]:
-        with open(create_file(self._folder() / "lock"), "wb") as lock:
-            await take_lock(lock.fileno(), RECORD_BUSY)
+    async def locked(
+        self, *, session_id: str | None = None, key: str | None = None
+    ) -> AsyncIterator[None]:
+        """`key` is a digest."""
+        async with AsyncExitStack() as held:
+            if session_id or key:
+                folder = self._folder()
+                # Version 0.3 takes this one alone, for everything, and may be running beside us.
+                lock = create_file(folder / "lock")
+                held.callback(os.close, lock)
+                await take_lock(lock, RECORD_BUSY, fcntl.LOCK_SH)
+                for name in filter(None, (session_id, key)):
+                    await held.enter_async_context(lock_file(folder / "running" / f"{name}.lock"))
             yield
 
     def add(self, head: RecordHead) -> RecordWriter:
@@ -1876,20 +1960,25 @@ class Record:
 
     def latest(self, session_id: str) -> RecordedTurn | None:
         path = self.latest_path(session_id)
-        return RecordedTurn.read(path) if path else None
+        if path is None:
+            return None
+        if turn := RecordedTurn.read(path):
+            return turn
+        # If it is running, it has another name to be read by.
+        running = (each for each in self.running() if each.session_id == session_id)
+        return replace(next(running, RecordedTurn(path)), path=path)
 
     async def latest_once_settled(self, session_id: str) -> RecordedTurn | None:
         """A turn that is only putting its engine away does not make its conversation busy."""
         began = time.monotonic()
-        latest = self.latest(session_id)
-        while latest and latest.running:
+        while (latest := await asyncio.to_thread(self.latest, session_id)) and latest.running:
             stopping = latest.head and stop_marker(self._folder(), latest.head).exists()
             if time.monotonic() - began > (STOPPING_SECONDS if stopping else HANDOVER_SECONDS):
                 return latest
             await asyncio.sleep(LOCK_POLL_SECONDS)
-            latest = self.latest(session_id)
         if latest and latest.ending and latest.ending.get("code") == "interrupted":
-            await asyncio.sleep(ORPHAN_SECONDS)  # nothing says how long ago that was
+            since_the_kill = max(0, time.time() - latest.modified)
+            await asyncio.sleep(ORPHAN_SECONDS - since_the_kill)
         return latest
 
     def turns(self, session_id: str) -> list[RecordedTurn]:
@@ -1902,18 +1991,24 @@ class Record:
         return [turn for turn in turns if turn and turn.running]
 
     def holder_of(self, key: str) -> RecordedTurn | None:
-        turn = RecordedTurn.read(self._folder() / "keys" / sha256_of(key))
-        return turn if turn and self._holds_its_key(turn) else None
+        """A key that cannot be read is an error, since taking it for free could pay twice."""
+        try:
+            turn = RecordedTurn.read_or_raise(self._folder() / "keys" / sha256_of(key))
+        except FileNotFoundError:
+            return None
+        return turn if self._holds_its_key(turn) else None
 
     def _holds_its_key(self, turn: RecordedTurn) -> bool:
         is_recent = time.time() - turn.modified < self._key_seconds
-        return turn.running or (turn.start is not None and is_recent)
+        return turn.running or (turn.may_have_cost and is_recent)
 
     def feed_of(self, turn: RecordedTurn) -> Feed | None:
         """None if its file is damaged, or has just gone."""
         if turn.head is None:
             return None
-        feed = self._in_memory.get(turn.head.id) or FileFeed.open(turn.path, turn.head)
+        feed = self._in_memory.get(turn.head.id)
+        if feed is None or feed.is_broken:
+            feed = FileFeed.open(turn.path, turn.head)
         if feed:
             self._in_memory[turn.head.id] = feed
         return feed
@@ -1921,58 +2016,83 @@ class Record:
     def request_stop(self, head: RecordHead) -> None:
         stop_marker(self._folder(), head).touch()
 
-    def delete(self, session_id: str) -> None:
-        """Under the lock."""
+    def check_can_delete(self, session_id: str) -> None:
+        for folder in (self._folder() / name for name in ("", "keys", session_id)):
+            if folder.exists() and not os.access(folder, os.W_OK):
+                raise OSError(errno.EROFS, "A folder of the record is read-only")
+
+    async def delete(self, session_id: str) -> None:
+        """Under the conversation's lock."""
         folder = self._folder()
-        for head in filter(None, (turn.head for turn in self.turns(session_id))):
+        turns = await run_in_threadpool(self.turns, session_id)
+        for head in filter(None, (turn.head for turn in turns)):
             (folder / "running" / head.id).unlink(missing_ok=True)
-            holder = RecordedTurn.read(folder / "keys" / head.key) if head.key else None
-            if holder and holder.head == head:  # a later turn may have the key by now
-                holder.path.unlink(missing_ok=True)
+            if head.key and os.path.exists(folder / "keys" / head.key):
+                async with self.locked(key=head.key):
+                    holder = RecordedTurn.read(folder / "keys" / head.key)
+                    if holder and holder.head == head:  # a later turn may have the key by now
+                        holder.path.unlink()
         with suppress(FileNotFoundError):
-            shutil.rmtree(folder / session_id)
+            await run_in_threadpool(shutil.rmtree, folder / session_id)
 
     async def sweep(self) -> None:
-        """Remove the keys that have expired, and what killed servers left in running/."""
         while True:
-            with suppress(OSError, Refusal):  # the next round tries again
-                for path in await run_in_threadpool(self._old_files):
-                    async with self.locked():
-                        self._remove_if_unused(path)
-                    await asyncio.sleep(0)
+            with suppress(OSError):  # the next round tries again
+                await self.remove_what_is_old()
             await asyncio.sleep(SWEEP_SECONDS)
 
-    def _old_files(self) -> list[Path]:
-        old = []
-        for name, seconds in (("keys", self._key_seconds), ("running", SWEEP_SECONDS)):
-            for path in files_in(self._folder() / name):
-                with suppress(FileNotFoundError):
-                    if time.time() - path.stat().st_mtime > seconds:
-                        old.append(path)
-        return old
+    async def remove_what_is_old(self) -> None:
+        """The keys that have expired, and what killed servers left."""
+        await run_in_threadpool(self._remove_leftovers)
+        keys = self._folder() / "keys"
+        for path in await run_in_threadpool(older_than, self._key_seconds, keys, "*"):
+            with suppress(Refusal):
+                async with self.locked(key=path.name):
+                    turn = await run_in_threadpool(RecordedTurn.read, path)
+                    if turn and not self._holds_its_key(turn):
+                        remove_files(path)
 
-    def _remove_if_unused(self, path: Path) -> None:
-        turn = RecordedTurn.read(path)
-        if turn and not (self._holds_its_key(turn) if path.parent.name == "keys" else turn.running):
-            path.unlink(missing_ok=True)
+    def _remove_leftovers(self) -> None:
+        for path in older_than(SWEEP_SECONDS, self._folder() / "running", "*"):
+            # A frozen replica still needs its turn's file, the stop beside it, and any lock.
+            turn = RecordedTurn.read(path.with_suffix(""))
+            if path.suffix != ".lock" and not (turn and turn.running):
+                remove_files(path)
+        for path in older_than(SWEEP_SECONDS, self._folder(), f"{REHEARSAL}*"):
+            shutil.rmtree(path, ignore_errors=True)
 
-    def problem(self) -> str | None:
-        """Why the volume cannot hold a record. Once it has passed, it is not tried again."""
-        if self._volume_is_fit:
-            return None
-        probe = self._folder() / "running" / f"probe-{new_turn_id()}"
-        link = probe.with_suffix(".link")
+    @contextmanager
+    def rehearsal(self, *, with_a_key: bool) -> Iterator[None]:
+        """Put a turn on record and take it off again. It raises whatever a real one would."""
+        folder = self._folder()
+        name = REHEARSAL + new_turn_id()
+        key = name if with_a_key else None
+        head = RecordHead(name, name, None, "auto", time.time(), 0, key, None)
         try:
-            with open(create_file(probe), "wb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                os.link(probe, link)
-            self._volume_is_fit = True
-        except OSError as error:
-            if error.errno not in OUT_OF_DESCRIPTORS:
-                return explained(error)
+            os.close(create_file(folder / "lock"))
+            with closing(RecordWriter(folder, head)):
+                yield
         finally:
-            remove_files(probe, link)
-        return None
+            remove_files(folder / "keys" / name, folder / name / "1")
+            with suppress(OSError):
+                (folder / name).rmdir()
+
+    def is_only_of_other_paths(self) -> bool:
+        """Whether there are conversations on record, and none for this workspace's path."""
+        ours = self._folder()
+        with unless_unreadable():
+            return not any(ours.glob("*-*/1")) and any(ours.parent.glob("*/*-*/1"))
+        return False
+
+
+@contextmanager
+def refusing_as_disk_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in OUT_OF_DESCRIPTORS:
+            raise
+        raise Refusal("disk_full", Failure.cannot_store(explained(error)).message) from None
 
 
 def explained(error: OSError) -> str:
@@ -2050,8 +2170,8 @@ class RecordHead:
     def line(self) -> bytes:
         return line_of({"type": "head", "format": RECORD_FORMAT, **vars(self)})
 
-    def with_advice(self, ending: Ending, *, began: bool) -> Ending:
-        if ending["type"] == "error" and began and self.key:
+    def with_advice(self, ending: Ending, *, keeps_its_key: bool) -> Ending:
+        if ending["type"] == "error" and keeps_its_key and self.key:
             return {**ending, "message": f"{ending['message']} {NEEDS_NEW_KEY}"}
         return ending
 
@@ -2100,8 +2220,13 @@ class RecordWriter:
         return self._place is not None
 
     def admit(self) -> None:
-        self._write(line_of(ADMITTED))
+        """The turn goes no further unless this is on disk, since it is what keeps the key."""
+        self._unwritten += line_of(ADMITTED)
         self.feed.admit()
+        try:
+            self._flush()
+        except OSError as error:
+            raise Failure.cannot_store(explained(error)) from None
 
     def append(self, event: Progress) -> None:
         self._write(line_of(event))
@@ -2110,7 +2235,7 @@ class RecordWriter:
     def end(self, last_event: Progress | None, ending: Ending, if_not_stored: Ending) -> Ending:
         """Gives the ending that the readers get, which is the one that the record will give."""
         began = self.feed.start is not None
-        ending = self.head.with_advice(ending, began=began)
+        ending = self.head.with_advice(ending, keeps_its_key=began)
         last_lines = (line_of(last_event) if last_event else b"") + line_of(ending)
         if self._write_all_or_none(last_lines):
             if last_event:
@@ -2119,7 +2244,7 @@ class RecordWriter:
             with suppress(OSError):
                 os.fchmod(self._descriptor, ENDING_LOST)
             if ending.get("code") != "disk_full":
-                ending = self.head.with_advice(if_not_stored, began=began)
+                ending = self.head.with_advice(if_not_stored, keeps_its_key=began)
         self.feed.append(ending)
         return ending
 
@@ -2142,15 +2267,11 @@ class RecordWriter:
             written = os.write(self._descriptor, self._unwritten)
             del self._unwritten[:written]
 
-    def stop_is_requested(self) -> bool:
-        """By any replica."""
+    def check_in(self) -> bool:
+        """Show that the turn is alive, and say whether any replica has asked for it to stop."""
+        with suppress(OSError):
+            os.utime(self._path)
         return os.path.exists(self._stop_marker)
-
-    def renew_key(self) -> None:
-        """A key lasts from its file's time, which must be recent if this server is killed."""
-        if self.head.key:
-            with suppress(OSError):
-                os.utime(self._descriptor)
 
     def mark_as_stopping(self) -> None:
         with suppress(OSError):
@@ -2163,6 +2284,15 @@ class RecordWriter:
             with suppress(OSError):
                 if previous.stat().st_size > BLOCK_BYTES:
                     await asyncio.to_thread(trim, previous, self._path.with_suffix(".trimmed"))
+
+    def end_anyhow(self, files: list[str]) -> None:
+        """For a turn whose `end` was never reached, or failed. Nothing here can raise."""
+        if self.feed.ending is None:
+            error = error_event(Failure("engine_failed"), self.head, self.feed.start)
+            if self.feed.start:
+                error["files"] = files
+            self._write(line_of(error))
+            self.feed.append(error)
 
     def close(self) -> None:
         with suppress(OSError):  # a network share can report a lost write only now
@@ -2185,28 +2315,41 @@ class RecordedTurn:
     """A turn's file at one moment, less the events in its middle."""
 
     path: Path
-    running: bool
-    modified: float
-    head: RecordHead | None  # None if the file is damaged
-    start: SessionStart | None
-    ending: Ending | None  # None while it runs
+    running: bool = False
+    modified: float = 0.0  # a running turn renews this, so it is when a killed one was killed
+    head: RecordHead | None = None  # None if the file is damaged
+    admitted: bool = False
+    start: SessionStart | None = None
+    ending: Ending | None = None  # None while it runs
 
     @classmethod
     def read(cls, path: Path) -> RecordedTurn | None:
-        with unless_unreadable(), path.open("rb") as file:
+        with unless_unreadable():
+            return cls.read_or_raise(path)
+        return None
+
+    @classmethod
+    def read_or_raise(cls, path: Path) -> RecordedTurn:
+        with path.open("rb") as file:
             # Ask before reading. Asked after, a turn that ended in between would seem interrupted.
             running = is_being_written(file.fileno())
             status = os.fstat(file.fileno())
             head = RecordHead.parse(file.readline())
             first_events = (parsed(file.readline()), parsed(file.readline()))
-            start = next((each for each in first_events if is_start(each)), None)
+            admitted = ADMITTED in first_events
+            start = next(filter(is_start, first_events), None)
             ending = None
             if head and not running:
                 ending = parsed(last_line(file))
                 if not is_ending(ending):
-                    ending = missing_ending(head, start, status)
-            return cls(path, running, status.st_mtime, head, start, ending)
-        return None
+                    ending = missing_ending(head, start, status, admitted=admitted)
+            return cls(path, running, status.st_mtime, head, admitted, start, ending)
+
+    @property
+    def may_have_cost(self) -> bool:
+        """With a slot, its question can reach the model before its server hears that it began."""
+        was_killed = self.ending is not None and self.ending.get("code") == "interrupted"
+        return self.start is not None or (self.admitted and was_killed)
 
     @property
     def session_id(self) -> str | None:
@@ -2222,7 +2365,7 @@ class FileFeed(Feed):
         super().__init__(head.id)
         self._head = head
         self._descriptor = descriptor
-        self._close = weakref.finalize(self, os.close, descriptor)  # if every reader leaves early
+        weakref.finalize(self, os.close, descriptor)  # once no reader and no thread is using it
         self._position = position
         self._partial_line = bytearray()
         self._caught_up = False
@@ -2242,16 +2385,18 @@ class FileFeed(Feed):
                 return  # another reader has looked meanwhile
             await asyncio.sleep(FOLLOW_SECONDS if self._caught_up else 0)
             try:
-                self._look()
+                self._take_in(*await run_in_threadpool(self._read_on))
             except OSError as error:
                 self._give_up(error)
-            if self.ending:
-                self._close()
 
-    def _look(self) -> None:
+    def _read_on(self) -> tuple[bytes, bool, os.stat_result]:
+        """It changes nothing, since the reader who waits for it may leave."""
         # Ask before reading. Asked after, a turn that ended in between would seem interrupted.
         running = is_being_written(self._descriptor)
         chunk = os.pread(self._descriptor, FOLLOW_BYTES, self._position)
+        return chunk, running, os.fstat(self._descriptor)
+
+    def _take_in(self, chunk: bytes, running: bool, status: os.stat_result) -> None:
         self._position += len(chunk)
         self._caught_up = running and len(chunk) < FOLLOW_BYTES
         self._partial_line += chunk
@@ -2260,7 +2405,7 @@ class FileFeed(Feed):
             for line in lines:
                 self._take(parsed(line))
         if not (chunk or running or self.ending):
-            self.append(missing_ending(self._head, self.start, os.fstat(self._descriptor)))
+            self.append(missing_ending(self._head, self.start, status, admitted=self.admitted))
 
     def _take(self, event: Any) -> None:
         if event == ADMITTED:
@@ -2269,11 +2414,18 @@ class FileFeed(Feed):
             self.append(event)
 
     def _give_up(self, error: OSError) -> None:
+        """This is not the turn's ending, so a reader who comes back goes on from its last event."""
+        self.is_broken = True
+        self.ending_id = f"{self._head.id}-{self.count}"
         message = f"The turn's record cannot be read ({error.strerror}). Rejoin it later."
         self.append(error_event(Failure("disk_full", message), self._head, self.start))
 
 
 def is_being_written(descriptor: int) -> bool:
+    if (
+        os.fstat(descriptor).st_size == 0
+    ):  # its writer is about to lock it, and must not wait for us
+        return False
     try:
         # A shared lock, or two who asked at once would take each other for the writer.
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -2283,13 +2435,15 @@ def is_being_written(descriptor: int) -> bool:
     return False
 
 
-def missing_ending(head: RecordHead, start: SessionStart | None, status: os.stat_result) -> Ending:
-    """Every reader works out the same one, so nobody has to write it."""
+def missing_ending(
+    head: RecordHead, start: SessionStart | None, status: os.stat_result, *, admitted: bool
+) -> Ending:
+    """A killed server writes nothing more, so every reader works out the same ending."""
     if stat.S_IMODE(status.st_mode) == ENDING_LOST:
-        failure = Failure.not_stored()
-    else:
-        failure = Failure("interrupted")
-    return head.with_advice(error_event(failure, head, start), began=start is not None)
+        ending = error_event(Failure.not_stored(), head, start)
+        return head.with_advice(ending, keeps_its_key=start is not None)
+    ending = error_event(Failure("interrupted"), head, start)
+    return head.with_advice(ending, keeps_its_key=admitted or start is not None)
 
 
 def error_event(failure: Failure, head: RecordHead, start: SessionStart | None) -> Ending:
@@ -2388,8 +2542,9 @@ class Workspace:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._watchers: set[Artifacts] = set()
-        # One, because more threads would crowd the event loop off the interpreter.
-        self._scanner = ThreadPoolExecutor(1)
+        # One thread each, because more would crowd the event loop off the interpreter.
+        self._routes_scanner = ThreadPoolExecutor(1)
+        self._turns_scanner = ThreadPoolExecutor(1)
 
     def problem(self) -> str | None:
         if os.path.isdir(self._root):
@@ -2480,7 +2635,7 @@ class Workspace:
         nearest = next(each for each in path.parents if (self._root / each).exists())
         with self.opened(nearest) as draft_folder:
             try:
-                written = await write_new_file(draft_folder, draft, chunks)
+                written = await write_new_file(draft_folder, draft, self._mode(path), chunks)
                 self._expect(str(path), written)
                 with self.opened(path.parent, create=True) as parent:
                     await take_lock(parent, FOLDER_BUSY)  # the check and the swap are one step
@@ -2532,6 +2687,13 @@ class Workspace:
         except FileNotFoundError:
             return None
 
+    def _mode(self, path: Path) -> int | None:
+        """The permissions that an upload over that file keeps, which are never its set-id bits."""
+        try:
+            return os.stat(self._root / path).st_mode & 0o777
+        except FileNotFoundError:
+            return None
+
     def _expect(self, path: str, version: Version | None) -> None:
         for watcher in self._watchers:
             watcher.expect(path, version)
@@ -2540,10 +2702,11 @@ class Workspace:
         """Clear the drafts of uploads whose server was killed."""
         while True:
             with suppress(OSError):  # the next round tries again
-                await self._visit_files(lambda _: True, lambda entry, _: remove_if_abandoned(entry))
+                walk = self._walk(lambda _: True, lambda entry, _: remove_if_abandoned(entry))
+                await in_slices(walk, self._routes_scanner)
             await asyncio.sleep(ABANDONED_SECONDS)
 
-    async def scan(self, wanted: Wanted) -> dict[str, Version]:
+    async def scan(self, wanted: Wanted, *, for_a_turn: bool = False) -> dict[str, Version]:
         found: dict[str, Version] = {}
 
         def note(entry: os.DirEntry[str], path: str) -> None:
@@ -2551,14 +2714,9 @@ class Workspace:
             if is_listed and (not entry.is_symlink() or self.locate(path)):
                 found[path] = Version.of(entry.stat())
 
-        await self._visit_files(wanted, note)
+        scanner = self._turns_scanner if for_a_turn else self._routes_scanner
+        await in_slices(self._walk(wanted, note), scanner)
         return found
-
-    async def _visit_files(self, wanted: Wanted, visit: Visit) -> None:
-        loop = asyncio.get_running_loop()
-        walk = self._walk(wanted, visit)
-        while await loop.run_in_executor(self._scanner, list, islice(walk, SCAN_SLICE)):
-            pass
 
     def _walk(self, wanted: Wanted, visit: Visit) -> Iterator[None]:
         """Yields at each entry, so that it can be run in slices."""
@@ -2576,9 +2734,20 @@ class Workspace:
                         folders.append(path + "/")
 
 
-async def write_new_file(folder: int, name: str, chunks: AsyncIterator[bytes]) -> Version:
+async def in_slices(walk: Iterator[None], scanner: ThreadPoolExecutor) -> None:
+    loop = asyncio.get_running_loop()
+    while await loop.run_in_executor(scanner, list, islice(walk, SCAN_SLICE)):
+        pass
+
+
+async def write_new_file(
+    folder: int, name: str, mode: int | None, chunks: AsyncIterator[bytes]
+) -> Version:
     descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
     with open(descriptor, "wb") as file:
+        if mode is not None:
+            with suppress(PermissionError):  # some shares have no modes
+                os.fchmod(descriptor, mode)
         async for chunk in chunks:
             await run_in_threadpool(file.write, chunk)
             file.flush()
@@ -2708,10 +2877,19 @@ def files_in(folder: Path) -> list[Path]:
     return []
 
 
+def older_than(seconds: float, folder: Path, pattern: str) -> list[Path]:
+    old = []
+    for path in folder.glob(pattern):
+        with suppress(FileNotFoundError):
+            if time.time() - path.lstat().st_mtime > seconds:
+                old.append(path)
+    return old
+
+
 def create_file(path: Path) -> int:
-    """A descriptor to write to it. Only the server's user may read it."""
+    """Its descriptor. Only the server's user may read it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def remove_files(*paths: Path) -> None:
@@ -2720,12 +2898,26 @@ def remove_files(*paths: Path) -> None:
             path.unlink()
 
 
-async def take_lock(descriptor: int, if_busy: str) -> None:
+@asynccontextmanager
+async def lock_file(path: Path) -> AsyncIterator[None]:
+    """It exists only while it is held, so whoever waited for a removed one begins again."""
+    while True:
+        with open(create_file(path), "wb") as lock:
+            await take_lock(lock.fileno(), RECORD_BUSY)
+            if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(lock.fileno())):
+                try:
+                    yield
+                    return
+                finally:
+                    remove_files(path)
+
+
+async def take_lock(descriptor: int, if_busy: str, kind: int = fcntl.LOCK_EX) -> None:
     """Against every replica, until the descriptor is closed. Waiting for it takes no thread."""
     give_up_at = time.monotonic() + LOCK_SECONDS
     while time.monotonic() < give_up_at:
         with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         await asyncio.sleep(LOCK_POLL_SECONDS)
     raise Refusal("busy", if_busy)
 
@@ -2962,6 +3154,15 @@ LOG_LIMIT_LINES = 20
 LOG_LIMIT_SECONDS = 10
 SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|HEADERS")
 SHORTEST_SECRET = 8  # blotting out a value such as "1" would garble every line
+READ_ONLY = (
+    "{} cannot be written, so uploads fail and the agent can save nothing. "
+    "Give it to uid {}, or mount it for writing."
+)
+ELSEWHERE = (
+    "CLAUDE_CONFIG_DIR has conversations of a workspace at another path, and none for {}. "
+    "If this one was moved or restored, put it back at the path that it had, which the folders in "
+    "CLAUDE_CONFIG_DIR/projects spell with dashes."
+)
 
 
 def warn(event: str, detail: str) -> None:
@@ -3030,15 +3231,22 @@ def start_logging() -> None:
         logger.setLevel(logging.INFO if logger is log else logging.WARNING)
 
 
-def warn_of_likely_mistakes(workspace: Workspace) -> None:
+def warn_of_likely_mistakes(settings: Settings, scheduler: Scheduler) -> None:
     # Only a warning, because Kubernetes adds variables that are named after a service.
     known = {variable_for(each.name) for each in fields(Settings)} | {"ANALYST_TOKEN_FILE"}
     for name in sorted(os.environ):
         if name.startswith("ANALYST_") and name not in known:
             warn("unknown_setting", f"{name} is ignored. docs/deploy.md lists the settings.")
+    if os.environ.get("ANTHROPIC_MODEL") and "ANALYST_MODEL" not in os.environ:
+        cure = f"The model is {settings.model}. Choose another with ANALYST_MODEL."
+        warn("unknown_setting", f"ANTHROPIC_MODEL is ignored. {cure}")
     # Only a warning, because a volume can be mounted late.
-    if missing := workspace.problem():
+    if missing := scheduler.workspace.problem():
         warn("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
+    elif not os.access(settings.workspace, os.W_OK):
+        warn("workspace_read_only", READ_ONLY.format(settings.workspace, os.getuid()))
+    if scheduler.record.is_only_of_other_paths():
+        warn("conversations_elsewhere", ELSEWHERE.format(os.path.realpath(settings.workspace)))
 
 
 # --- The application ---
@@ -3069,6 +3277,8 @@ def shut_down_on_signals(scheduler: Scheduler, server: uvicorn.Server) -> None:
 
     for number in graces:
         signal.signal(number, handle)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # under nohup it stays ignored
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 def choose_wall(settings: Settings) -> Wall | None:
@@ -3163,7 +3373,7 @@ def create_app(settings: Settings) -> Starlette:
     )
     app.router.redirect_slashes = False  # curl shows a redirect as an empty response
     app.state.parts = make_parts(settings, config)
-    warn_of_likely_mistakes(app.state.parts.workspace)
+    warn_of_likely_mistakes(settings, app.state.parts.scheduler)
     return app
 
 
@@ -3211,7 +3421,8 @@ def main() -> None:
     if settings.local_only and not is_loopback(flags.host):
         danger = "anyone who can reach it could run commands here"
         sys.exit(f"Refusing to listen on {flags.host}: {danger}. {OPEN_UP}")
-    uvicorn.run(create_app(settings), host=flags.host, port=flags.port)
+    # One worker whatever WEB_CONCURRENCY says, since slots and engines belong to a process.
+    uvicorn.run(create_app(settings), host=flags.host, port=flags.port, workers=1)
 
 
 if __name__ == "__main__":

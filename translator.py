@@ -54,7 +54,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from decimal import Decimal
 from fnmatch import fnmatch
+from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
 from typing import (
@@ -298,6 +300,7 @@ class Translation:
         self._bill = Bill()
         self._signs = FailureSigns()
         self._output_calls = OutputCalls()
+        self._schema: dict[str, Any] = {}
         self._has_schema = False
         self._awaits_a_tool = False
         self._compacting = False
@@ -346,6 +349,10 @@ class Translation:
     def count_from(self, totals: Totals | None) -> None:
         """Bill this turn only for what is added to those totals."""
         self._bill = Bill(earlier=totals)
+
+    def expect(self, schema: dict[str, Any] | None) -> None:
+        """The output is to fit that."""
+        self._schema = schema or {}
 
     def take_up(self, session_id: str, call: Approval) -> list[Progress]:
         """Begin with an approved call, whose result the engine sends with no start before it."""
@@ -514,7 +521,7 @@ class Translation:
         if result.is_error and not self._replied_as_it_passed_the_budget(result):
             return self._decide(self._signs.blame(result, has_schema=self._has_schema))
         try:
-            self.output = self._output_calls.made_exact(result.structured_output)
+            self.output = self._output_calls.made_exact(result.structured_output, self._schema)
         except DigitsLost:
             return self._decide(Failure("bad_output", DIGITS_LOST))
         self._decide(None)
@@ -686,6 +693,8 @@ def too_deep(value: object, levels: int = MAX_NESTING) -> bool:
 # call as it was streamed.
 
 ROUNDED_FROM = 2**53
+FLOAT_DIGITS = 15  # a float keeps this many exactly
+TEXT_RULES = ("const", "enum", "maxLength", "minLength", "pattern")
 DIGITS_LOST = (
     "The answer has an integer past 2^53, and the engine has rounded it. "
     "Ask again, or make that field a string."
@@ -693,7 +702,7 @@ DIGITS_LOST = (
 
 
 class DigitsLost(Exception):
-    """The call was not streamed, as when the engine asks again after an error."""
+    """They are not to be had, as when the call was not streamed, or may not fit the schema."""
 
 
 class OutputCalls:
@@ -722,25 +731,90 @@ class OutputCalls:
     def note_accepted(self, call_id: str) -> None:
         self._accepted = self._pieces[call_id]
 
-    def made_exact(self, output: Any) -> Any:
-        return with_digits(output, as_written("".join(self._accepted)))
+    def made_exact(self, output: Any, schema: dict[str, Any]) -> Any:
+        return with_digits(output, as_written("".join(self._accepted)), Place(schema))
 
 
-def with_digits(kept: Any, written: Any) -> Any:
+def with_digits(kept: Any, written: Any, place: Place) -> Any:
     """What the engine kept, with each large integer as the model wrote it."""
     if isinstance(written, str) and not isinstance(kept, str):
         written = as_written(written)  # the engine mends "4" to 4
     if isinstance(kept, dict):
         fields = written if isinstance(written, dict) else {}
-        return {name: with_digits(value, fields.get(name)) for name, value in kept.items()}
+        return {
+            name: with_digits(value, fields.get(name), place.inside(name))
+            for name, value in kept.items()
+        }
     if isinstance(kept, list):
         items = dict(enumerate(written)) if isinstance(written, list) else {}
-        return [with_digits(value, items.get(index)) for index, value in enumerate(kept)]
+        return [with_digits(value, items.get(index), place) for index, value in enumerate(kept)]
     if isinstance(written, int) and is_large(written):
+        if place.rounding_may_have_decided(written, as_text=isinstance(kept, str)):
+            raise DigitsLost
         return str(written) if isinstance(kept, str) else written
-    if is_large(kept) and not is_large(written):
+    if is_large(kept) and not is_large(written) and not place.is_a_float(kept):
         raise DigitsLost
     return kept
+
+
+class Place(NamedTuple):
+    """Where a value stands in the output, and so which parts of the schema may apply to it."""
+
+    schema: dict[str, Any]
+    names: tuple[str, ...] = ()  # of the fields on the way to it
+
+    def inside(self, name: str) -> Place:
+        return Place(self.schema, (*self.names, name))
+
+    def rounding_may_have_decided(self, exact: int, *, as_text: bool) -> bool:
+        """The engine validated the rounded number. Its verdict may not hold for the exact one."""
+        rounded = float(Decimal(exact))
+        for keyword, value in self._rules():
+            if keyword == "enum" and isinstance(value, list) and exact in value:
+                continue
+            if keyword == "multipleOf" and isinstance(value, int | float) and value > 0:
+                if exact % Fraction(str(value)) or (rounded / value) % 1:
+                    return True
+            elif (as_text and keyword in TEXT_RULES) or any(
+                each != exact and float(Decimal(each)) == rounded for each in numbers_in(value)
+            ):
+                return True
+        return False
+
+    def is_a_float(self, kept: float) -> bool:
+        """With no digits to be had, only this tells 6.022e23 from a long id."""
+        types = [str(value) for keyword, value in self._rules() if keyword == "type"]
+        allows_floats = "number" in "".join(types) and "integer" not in "".join(types)
+        looks_like_an_id = isinstance(kept, int) and len(str(abs(kept)).rstrip("0")) > FLOAT_DIGITS
+        return allows_floats and not looks_like_an_id
+
+    def _rules(self) -> Iterator[tuple[str, Any]]:
+        """All the schema's keywords but those of other fields, which a $ref can bring back."""
+        names = None if "/properties/" in json.dumps(self.schema) else self.names
+        return rules_in(self.schema, names)
+
+
+def rules_in(part: object, names: tuple[str, ...] | None) -> Iterator[tuple[str, Any]]:
+    if isinstance(part, list):
+        for each in part:
+            yield from rules_in(each, names)
+    elif isinstance(part, dict):
+        for keyword, value in part.items():
+            if keyword == "properties" and isinstance(value, dict):
+                fields = [value[name] for name in value if names is None or name in names]
+                yield from rules_in(fields, names)
+            elif keyword in ("enum", "const", "type") or not isinstance(value, list | dict):
+                yield keyword, value
+            else:
+                yield from rules_in(value, names)
+
+
+def numbers_in(value: object) -> Iterator[float]:
+    if isinstance(value, list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from numbers_in(part)
+    elif isinstance(value, int | float):
+        yield value
 
 
 def as_written(text: str) -> Any:
@@ -827,6 +901,10 @@ CLOUD_AUTH = (
     "The server's cloud credentials are missing or expired, or may not use this model. "
     "Check them and their permissions at the cloud provider, and restart the server."
 )
+FOUNDRY_AUTH = (
+    "Microsoft Foundry did not accept the server's credentials. Give the server a valid "
+    "ANTHROPIC_FOUNDRY_API_KEY, or an Entra ID sign-in that may use the resource, and restart it."
+)
 DECLINED = "The model declined to answer. Rephrase the question, or start a new conversation."
 SCHEMA_REFUSED = re.compile(r"tools\.\d+\.(?:custom\.)?input_schema(?P<reason>.*)")
 LIMITS: dict[str, Code] = {
@@ -884,6 +962,8 @@ def refuses_credentials(status: int | None, kind: str | None) -> bool:
 
 
 def auth_failure(detail: str) -> Failure:
+    if uses("FOUNDRY"):
+        return Failure("model_auth", FOUNDRY_AUTH, detail)
     return Failure("model_auth", CLOUD_AUTH if on_cloud() else None, detail)
 
 
@@ -1166,6 +1246,7 @@ POLL_SECONDS = 0.005  # while waiting for an engine to leave
 LULL_SECONDS = 0.1  # starting an engine this soon after a turn began would slow its first text
 TEND_SECONDS = 0.25
 LONGEST_BACKOFF_SECONDS = 30
+NO_TEMP_FOLDER = "The agent's engine cannot write in TMPDIR ({}). Free some space, or name another."
 CANNOT_START = "The agent's engine cannot start. The server's log has the cause."
 
 
@@ -1218,7 +1299,7 @@ class Pool:
                 await self._start(engine)
             elif job.session_id is None and not engine.blank:
                 await engine.clear()
-            await engine.ask(job, translation, STUCK_SECONDS if was_idle else None)
+            await engine.ask(job, translation, was_idle=was_idle)
             if engine.has_drawn_a_chart():
                 self._fonts.build_if_missing()
             reusable = engine.reusable()
@@ -1277,6 +1358,17 @@ class Pool:
                 self.problem = CANNOT_START
             raise
         self.problem = None
+
+    def why_none_could_start(self) -> Failure | None:
+        """The causes that show without starting an engine. Warm ones may still be serving."""
+        if damage := engine_file_damage():
+            return Failure("engine_failed", damage)
+        try:
+            write_a_probe(self._config.temp_root)
+        except OSError as error:
+            if error.errno not in OUT_OF_DESCRIPTORS:
+                return Failure("engine_failed", NO_TEMP_FOLDER.format(error.strerror))
+        return None
 
     async def look_up(self, session_id: str) -> Transcript | None:
         """What a follow-up must know, or None if this workspace has no such conversation."""
@@ -1395,6 +1487,7 @@ class Pool:
 # --- One engine ---
 
 STUCK_SECONDS = 10  # a warm engine begins a turn or a clear in milliseconds, unless it is stuck
+STUCK_STEPS = 10
 TRANSCRIPT_LAG_SECONDS = 0.2  # the engine writes its transcript a moment after it speaks
 TURNS_PER_ENGINE = 100  # an engine's memory grows with use
 
@@ -1467,7 +1560,7 @@ class Engine:
     def ended_on_deferred_call(self) -> bool:
         return self._conversation.ended_on_deferred_call
 
-    async def ask(self, job: Job, translation: Translation, begin_seconds: float | None) -> None:
+    async def ask(self, job: Job, translation: Translation, *, was_idle: bool) -> None:
         def on_last_message(message: sdk.Message) -> None:
             for event in translation.feed_stopped(message):
                 job.emit(event)
@@ -1477,9 +1570,10 @@ class Engine:
         self._mode = job.mode
         self._context = job.context
         translation.count_from(self._conversation.totals)
-        async with asyncio.timeout(begin_seconds) as limit_to_begin:
+        translation.expect(job.start_options.schema)
+        async with stuck_unless(lambda: translation.has_begun or not was_idle):
             await self._send(job, translation)
-            await self._relay(job, translation, limit_to_begin)
+            await self._relay(job, translation)
         if translation.cost is not None:  # it has given its result, so it is at rest
             self._finish_turn(translation, translation.cost)
         if translation.failure:
@@ -1522,17 +1616,13 @@ class Engine:
         news = tell(topic, self._context.get(topic, ""), self._conversation.heard)
         return added_context(event["hook_event_name"], news)
 
-    async def _relay(
-        self, job: Job, translation: Translation, limit_to_begin: asyncio.Timeout
-    ) -> None:
+    async def _relay(self, job: Job, translation: Translation) -> None:
         """Emit the events of each message, until the turn has succeeded or failed."""
         async for message in self._process.client.receive_response():
             if isinstance(message, sdk.SystemMessage) and message.data.get("error_status") == 429:
                 translation.diagnose(await self._latest_api_error())
             for event in translation.feed(message):
                 job.emit(event)
-                if event["type"] == "session_start":
-                    limit_to_begin.reschedule(None)
             if translation.decided:
                 return
         raise EngineError("It exited in mid-turn.")
@@ -1616,7 +1706,8 @@ class Engine:
 
     def _tidy(self) -> None:
         self._process.temp_folders.tidy_after(self.session_id)
-        self._transcripts.delete_if_empty(self.session_id)
+        if self._transcripts.delete_if_empty(self.session_id) and not self.blank:
+            self._transcripts.remove_traces(self.session_id)  # another replica deleted it
 
     def has_drawn_a_chart(self) -> bool:
         return self._process.temp_folders.has_font_cache()
@@ -1636,8 +1727,32 @@ class Engine:
 
     def up_to_date(self) -> bool:
         """An engine does not see the turns that another replica adds to its conversation."""
-        known_size = self._conversation.transcript_size
-        return known_size is not None and known_size == self._transcripts.size(self.session_id)
+        with suppress(OSError):
+            return self._conversation.transcript_size == self._transcripts.size(self.session_id)
+        return False
+
+
+@asynccontextmanager
+async def stuck_unless(has_moved: Callable[[], bool]) -> AsyncIterator[None]:
+    """Raise `TimeoutError` in the block if that is still false after `STUCK_SECONDS`.
+
+    They are counted in steps, so time for which this server was frozen does not count. A server
+    that woke to a passed deadline would replace an engine that had asked the model, and pay twice.
+    """
+
+    async def watch() -> None:
+        for _ in range(STUCK_STEPS):
+            await asyncio.sleep(STUCK_SECONDS / STUCK_STEPS)
+            if has_moved():
+                return
+        limit.reschedule(0)
+
+    async with asyncio.timeout(None) as limit:
+        watching = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watching.cancel()
 
 
 def check_replied(job: Job, translation: Translation) -> None:
@@ -1814,8 +1929,12 @@ def engine_settings(temp_folders: TempFolders) -> dict[str, object]:
 
 
 def on_cloud() -> bool:
-    flags = (os.environ.get(f"CLAUDE_CODE_USE_{name}", "") for name in ("BEDROCK", "VERTEX"))
-    return any(flag.strip().lower() in ("1", "true", "yes", "on") for flag in flags)
+    return uses("BEDROCK") or uses("VERTEX")
+
+
+def uses(provider: str) -> bool:
+    flag = os.environ.get(f"CLAUDE_CODE_USE_{provider}", "")
+    return flag.strip().lower() in ("1", "true", "yes", "on")
 
 
 # --- Transcripts ---
@@ -1826,6 +1945,7 @@ TAIL_BYTES = 1 << 13
 RECENT_BYTES = 1 << 19
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)  # they say nothing of the file being opened
 CLOCK_SLACK_SECONDS = 1  # some file systems keep coarse times
+ENGINE_FILE = ".claude.json"  # the engine's own state, with the id of the last conversation
 LONGEST_FOLDER_NAME = 200  # the engine cuts a longer one, and adds a hash
 
 HistoryEvent = Progress | UserMessage
@@ -1999,27 +2119,21 @@ class Transcripts:
                     return row.api_error
         return ""
 
-    def problem(self) -> str | None:
-        """Why no conversation could be stored now."""
-        folder = self._folders()[0]
-        nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-        try:
-            with tempfile.TemporaryFile(dir=nearest) as probe:
-                probe.write(bytes(PROBE_BYTES))  # an empty file would fit on a full disk
-        except OSError as error:
-            return None if error.errno in OUT_OF_DESCRIPTORS else error.strerror
-        return None
+    def rehearse(self) -> None:
+        """Raises whatever would keep an engine from storing a conversation now."""
+        write_a_probe(self._folders()[0])
 
-    def size(self, session_id: str) -> int | None:
-        """None if there is no transcript, and -1 if it cannot be opened just now."""
+    def exists(self, session_id: str) -> bool:
+        return os.path.exists(self._path(session_id))
+
+    def size(self, session_id: str) -> int:
+        """0 if there is no transcript."""
         try:
             # Unlike a stat, opening it refreshes a network share's cache.
             with self._path(session_id).open("rb") as file:
                 return file.seek(0, os.SEEK_END)
         except FileNotFoundError:
-            return None
-        except OSError:
-            return -1
+            return 0
 
     def side_folder(self, session_id: str) -> Path:
         """The engine's folder for a conversation's long outputs, which is deleted with it."""
@@ -2030,11 +2144,23 @@ class Transcripts:
         self._path(session_id).unlink(missing_ok=True)
         shutil.rmtree(side_folder, ignore_errors=True)
 
-    def delete_if_empty(self, session_id: str) -> None:
+    def delete_if_empty(self, session_id: str) -> bool:
         """An engine writes to its conversation as it leaves, even a blank or a deleted one."""
         with suppress(OSError), self._path(session_id).open("rb") as file:
             if all(row.question is None for row in rows_in(file, ASKED)):
                 self.delete(session_id)
+                return True
+        return False
+
+    def remove_traces(self, session_id: str) -> None:
+        """What else names a deleted conversation, once its engine has gone."""
+        config = config_dir()
+        shutil.rmtree(config / "session-env" / session_id, ignore_errors=True)
+        for path in (config / ENGINE_FILE, *config.glob(f"backups/{ENGINE_FILE}*")):
+            # In place and at the same length, since an engine may be reading or replacing it.
+            with suppress(OSError), path.open("r+b") as file:
+                for named in re.finditer(session_id.encode(), file.read()):
+                    os.pwrite(file.fileno(), str(uuid.UUID(int=0)).encode(), named.start())
 
     def _summary(self, path: Path) -> Summary | None:
         with unless_unreadable(), path.open("rb") as file:
@@ -2074,6 +2200,13 @@ class Transcripts:
         return folders_named_for(self._workspace, config_dir() / "projects")
 
 
+def write_a_probe(folder: Path) -> None:
+    """In that folder, or else where it would be made."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    with tempfile.TemporaryFile(dir=nearest) as probe:
+        probe.write(bytes(PROBE_BYTES))  # an empty file would fit on a full disk
+
+
 def folders_named_for(workspace: Path, parent: Path) -> list[Path]:
     """The folders in `parent` that the engine may have named after the workspace's path."""
     names = [sdk.project_key_for_directory(workspace)]
@@ -2110,6 +2243,19 @@ def unless_unreadable() -> Iterator[None]:
     except OSError as error:
         if error.errno in OUT_OF_DESCRIPTORS:
             raise
+
+
+def engine_file_damage() -> str | None:
+    """With that file damaged, no engine starts. It may hold a person's login, so we leave it."""
+    has_own_folder = bool(os.environ.get("CLAUDE_CONFIG_DIR"))
+    path = (config_dir() if has_own_folder else Path.home()) / ENGINE_FILE
+    try:
+        with suppress(OSError):
+            json.loads(path.read_bytes() or b"{}")  # the engine mends an empty one
+    except ValueError:
+        place = "CLAUDE_CONFIG_DIR" if has_own_folder else "the server's home folder"
+        return f"{ENGINE_FILE} in {place} is damaged, so no engine can start. Remove or restore it."
+    return None
 
 
 def config_dir() -> Path:

@@ -2,12 +2,14 @@
 
 import asyncio
 import errno
+import fcntl
 import gc
 import os
 import random
+import time
 import uuid
 import weakref
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import claude_agent_sdk as sdk
 import pytest
@@ -117,10 +119,133 @@ async def test_a_damaged_line_costs_that_line_or_that_turn(replica, junk):
     assert outcomes(replica()) == [None, "complete"]
 
 
-async def test_a_follower_that_cannot_read_ends_its_readers(replica, monkeypatch):
-    await finished(replica())
-    monkeypatch.setattr("os.pread", Mock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
-    assert "Stale file handle" in (await story(rejoin(replica()))).ending["message"]
+async def test_a_read_that_fails_ends_its_readers_and_no_later_one(replica, monkeypatch):
+    await finished(replica(), words="ab")
+    turns = replica()
+    with monkeypatch.context() as patch:
+        patch.setattr("os.pread", Mock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
+        broken = rejoin(turns)
+        assert "Stale file handle" in (await story(broken)).ending["message"]
+    assert (await story(rejoin(turns))).outcome == "complete"
+    assert broken.ending_id != rejoin(turns).ending_id  # on which a client would be told to stop
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.symlink_to(path.name), os.mkdir], ids=["loop", "folder"])
+async def test_an_unreadable_latest_turn_makes_its_conversation_busy_only_while_it_runs(replica, monkeypatch, damage):
+    monkeypatch.setattr(service, "HANDOVER_SECONDS", 0)
+    one, other = replica(), replica()
+    feed = await begun(one)
+    path = one.record.latest_path(SESSION)
+    path.unlink()
+    damage(path)
+    with pytest.raises(Refusal, match="session_busy"):
+        await other.begin(question(session_id=SESSION))
+    answer(one)
+    await feed.ended()
+    assert (await finished(other, session_id=SESSION)).outcome == "complete"
+
+
+def as_if_killed(turns, key, lines, age=0):
+    """Cuts the key's file to its first lines."""
+    path = turns.record.holder_of(key).path
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
+    os.utime(path, (time.time() - age,) * 2)
+
+
+@pytest.mark.parametrize(("lines", "outcome"), [(1, "complete"), (2, "interrupted")], ids=["queued", "admitted"])
+async def test_a_killed_turn_keeps_its_key_once_it_had_a_slot(replica, lines, outcome):
+    await finished(replica(), "key")
+    as_if_killed(replica(), "key", lines)
+    turns = replica()
+    turns.pool.play(INIT, result())
+    ending = (await story(await turns.begin(question("key")))).ending
+    assert (ending.get("code", "complete"), len(turns.pool.jobs)) == (outcome, outcome == "complete")
+    assert ("new key" in ending.get("message", "")) == (outcome == "interrupted")
+
+
+async def test_a_turn_whose_slot_cannot_be_put_on_record_asks_nothing(replica, monkeypatch):
+    turns = replica()
+    feed = await turns.begin(question("key"))
+    monkeypatch.setattr(turns, "problem", lambda: None)
+    monkeypatch.setattr(service.RecordWriter, "_flush", Mock(side_effect=FULL))
+    assert ((await story(feed)).outcome, turns.pool.jobs) == ("disk_full", [])
+
+
+async def test_a_key_that_cannot_be_read_is_not_taken_for_free(replica):
+    await finished(replica(), "key")
+    turns = replica()
+    path = turns.record.holder_of("key").path
+    path.unlink()
+    path.symlink_to(path.name)
+    assert ((await story(await turns.begin(question("key")))).outcome, turns.pool.jobs) == ("disk_full", [])
+
+
+async def test_a_quoted_key_is_the_bare_one_and_finds_what_version_0_3_kept_in_quotes(replica):
+    turns = replica()
+    first = await finished(turns, "new")
+    assert (await story(await turns.begin(question('"new"')))).events == first.events
+    turns.pool.play(INIT, *deltas("old"), result())
+    kept = await story(await turns.begin(service.Question("Hi", key='"old"')))
+    assert (await story(await turns.begin(question('"old"')))).events == kept.events and len(turns.pool.jobs) == 2
+
+
+@pytest.mark.parametrize(("age", "waits"), [(0, True), (100, False)])
+async def test_a_follow_up_waits_for_a_killed_servers_engine_only_just_after_the_kill(replica, monkeypatch, age, waits):
+    await finished(replica(), "key")
+    as_if_killed(replica(), "key", 3, age)
+    monkeypatch.setattr(service, "ORPHAN_SECONDS", 50)
+    monkeypatch.setattr(asyncio, "sleep", sleep := AsyncMock())
+    await replica().record.latest_once_settled(SESSION)
+    assert (sleep.call_args.args[0] > 0) == waits
+
+
+async def test_a_held_lock_holds_up_only_its_own_conversation_or_key(replica, monkeypatch):
+    monkeypatch.setattr(service, "LOCK_SECONDS", 0.05)
+    frozen, other = replica(), replica()
+    await finished(other)
+    async with frozen.record.locked(session_id=str(uuid.UUID(int=8)), key=service.sha256_of("held")):
+        assert (await finished(other, "free", session_id=SESSION)).outcome == "complete"
+        with pytest.raises(Refusal, match="busy"):
+            await other.begin(question("held"))
+    async with frozen.record.locked(session_id=SESSION):
+        for request in (other.begin(question(session_id=SESSION)), other.delete(SESSION)):
+            with pytest.raises(Refusal, match="busy"):
+                await request
+
+
+async def test_a_lock_has_one_holder_though_its_file_comes_and_goes(replica):
+    inside = []
+
+    async def hold():
+        async with replica().record.locked(key="key"):
+            inside.append(1)
+            await asyncio.sleep(0.02)
+            assert inside.pop() and not inside
+
+    first = [asyncio.create_task(hold()) for _ in range(3)]
+    await first[0]
+    await asyncio.gather(hold(), *first)
+
+
+async def test_version_0_3s_one_lock_still_keeps_us_out(replica, monkeypatch, config_dir):
+    monkeypatch.setattr(service, "LOCK_SECONDS", 0.05)
+    await finished(replica(), "key")
+    with next(config_dir.glob("analyst-stream/*/lock")).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(Refusal, match="busy"):
+            await replica().begin(question("another"))
+
+
+@pytest.mark.parametrize("part", ["running", "keys", "lock"])
+async def test_health_tries_each_part_of_the_record_and_leaves_nothing(replica, config_dir, part):
+    turns = replica()
+    turns.pool.problem = turns.pool.idle_count = turns.pool.wall_name = None
+    assert (await turns.health())["problem"] is None
+    (folder,) = config_dir.glob("analyst-stream/*")
+    assert sorted(path.name for path in folder.rglob("*")) == ["keys", "lock", "running"]
+    (folder / part).rename(config_dir / "aside")
+    (folder / part).symlink_to(part)
+    assert "cannot be stored" in (await turns.health())["problem"]
 
 
 @pytest.mark.parametrize(("freed", "outcome"), [(True, "complete"), (False, "disk_full")])
@@ -147,7 +272,7 @@ async def test_a_volume_without_links_or_locks_is_named_before_any_turn_is_paid_
     turns = replica()
     ending = (await story(await turns.begin(question(key)))).ending
     assert ending["code"] == "disk_full" and "flock and hard links" in ending["message"]
-    assert (await turns.problem()).message == ending["message"] and turns.pool.jobs == []
+    assert turns.problem().message == ending["message"] and turns.pool.jobs == []
 
 
 async def test_a_follow_up_that_was_overtaken_as_it_read_the_conversation_is_refused(replica):
@@ -230,13 +355,19 @@ async def test_the_sweep_takes_old_keys_and_leftovers_but_nothing_in_use(replica
         await finished(turns, key)
     running = await turns.begin(question("running"))
     (folder,) = config_dir.glob("analyst-stream/*")
-    (folder / "running/left").touch()
-    for path in [*folder.glob("running/*"), folder / "keys" / service.sha256_of("expired")]:
+    turn_id = running.ending_id.removesuffix("-end")
+    await running.until(lambda: running.admitted)
+    (folder / "rehearsal0").mkdir()
+    for name in ("left", "left.stop", f"{turn_id}.stop", "held.lock"):
+        (folder / "running" / name).touch()
+    for path in [*folder.glob("running/*"), folder / "rehearsal0", folder / "keys" / service.sha256_of("expired")]:
         os.utime(path, (0, 0))
-    for path in turns.record._old_files():
-        turns.record._remove_if_unused(path)
+    for turn in turns.running:
+        turn._writer.check_in = lambda: False  # as if it were frozen
+    await turns.record.remove_what_is_old()
+    assert set(os.listdir(folder / "running")) == {turn_id, f"{turn_id}.stop", "held.lock"}
     assert set(os.listdir(folder / "keys")) == {service.sha256_of("recent"), service.sha256_of("running")}
-    assert os.listdir(folder / "running") == [running.ending_id.removesuffix("-end")]
+    assert not (folder / "rehearsal0").exists()
     assert outcomes(turns) == ["complete"] * 2
     await turns.shut_down(0)
 

@@ -1,6 +1,7 @@
 """`RunningTurn` and `Scheduler` on a fake pool, whose engine is a queue of SDK messages."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
@@ -59,6 +60,46 @@ async def test_a_finished_turn_cannot_be_stopped(turns, pool):
 async def test_whatever_the_pool_raises_becomes_the_one_ending(turns, pool, error, code):
     pool.play(INIT, error)
     assert (await story(await turns.begin(question()))).outcome == code
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "service.Scheduler.problem",
+        "service.Scheduler.context",
+        "service.Artifacts.finish",
+        "service.RecordWriter.trim_previous_turn",
+        "service.RecordWriter.end",
+        "service.RunningTurn._request_to_a_person",
+        "translator.Translation.error",
+    ],
+)
+async def test_a_bug_anywhere_in_a_turn_leaves_one_ending_that_the_record_agrees_with(turns, pool, monkeypatch, place):
+    monkeypatch.setattr(place, Mock(side_effect=KeyError("bug")))
+    pool.play(INIT, result())
+    told = await asyncio.wait_for(story(await turns.begin(question())), 20)
+    assert told.outcome == "engine_failed" and not turns.running and not turns.slots.locked()
+    assert [turn.ending for turn in turns.record.turns(INIT.data["session_id"])] in ([], [told.ending])
+
+
+async def test_a_crowd_of_readers_is_woken_less_often(monkeypatch):
+    feed, pauses = service.Feed("turn"), []
+    feed.append({"type": "compacting"})
+    readers = [feed.read() for _ in range(100)]
+    for reader in readers:
+        await anext(reader)
+
+    async def pause(seconds):
+        pauses.append(seconds)
+        feed.append({"type": "compacting"})
+
+    monkeypatch.setattr(asyncio, "sleep", pause)
+    await anext(readers[0])
+    for reader in readers[1:]:
+        await reader.aclose()
+    await anext(readers[0])
+    await readers[0].aclose()
+    assert pauses == [100 * service.COALESCE_SECONDS, service.COALESCE_SECONDS]
 
 
 async def test_a_conversation_runs_one_turn_at_a_time(turns, pool):

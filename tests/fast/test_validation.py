@@ -190,7 +190,8 @@ def test_settings_made_in_code_are_tidied_as_variables_are():
     ("content", "variable", "words"),
     [
         (None, None, "cannot be read"),
-        (b"\n", None, "one line"),
+        (b"\n", None, "empty"),
+        (b"\n", "", "empty"),
         (b"hush\nhush", None, "one line"),
         ("hush".encode("utf-16"), None, "one line"),
         (b"hush", "another", "differ"),
@@ -199,8 +200,24 @@ def test_settings_made_in_code_are_tidied_as_variables_are():
 def test_a_bad_secret_file_stops_the_start_and_is_not_shown(tmp_path, monkeypatch, content, variable, words):
     if content is not None:
         (tmp_path / "token").write_bytes(content)
-    variables = {"ANALYST_TOKEN_FILE": str(tmp_path / "token")} | ({"ANALYST_TOKEN": variable} if variable else {})
+    variables = {"ANALYST_TOKEN_FILE": str(tmp_path / "token")} | (
+        {"ANALYST_TOKEN": variable} if variable is not None else {}
+    )
     monkeypatch.setattr("os.environ", variables)
     with pytest.raises(SystemExit, match=f"ANALYST_TOKEN_FILE.*{words}") as refusal:
         load_secret_files()
     assert "hush" not in str(refusal.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("name", ["ANALYST_TOKEN", "ANTHROPIC_API_KEY"])
+@pytest.mark.parametrize(("variable", "content"), [("", "hush\n"), ("hush", "\n"), ("hush", None)])
+def test_an_empty_secret_gives_way_to_the_other(tmp_path, monkeypatch, name, variable, content):
+    (tmp_path / "secret").write_text(content or "")
+    variables = {name: variable, f"{name}_FILE": str(tmp_path / "secret") if content else ""}
+    monkeypatch.setattr("os.environ", variables)
+    load_secret_files()
+    assert variables[name] == "hush"
+
+
+def test_settings_do_not_show_the_token():
+    assert "max_steps=7" in repr(Settings(token="hush", max_steps=7)) and "hush" not in repr(Settings(token="hush"))

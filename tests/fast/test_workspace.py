@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import fcntl
+import threading
 import uuid
 from pathlib import Path
 from unittest.mock import Mock
@@ -65,3 +66,15 @@ async def test_a_lock_that_is_never_released_is_a_refusal(tmp_path, monkeypatch)
         with pytest.raises(service.Refusal, match="busy"):
             await workspace.remove("kept", False, lambda _: None)
     assert (tmp_path / "kept").exists()
+
+
+@pytest.mark.anyio
+async def test_a_stuck_listing_holds_up_no_turns_scan(tmp_path):
+    (tmp_path / "file").touch()
+    workspace, freed = Workspace(tmp_path), threading.Event()
+    listing = asyncio.create_task(workspace.scan(lambda _: freed.wait(30)))
+    await asyncio.sleep(0)
+    await Artifacts(workspace, print).begin("id")
+    assert not listing.done()
+    freed.set()
+    assert list(await listing) == ["file"]

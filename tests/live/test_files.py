@@ -318,3 +318,16 @@ def test_if_unmodified_since(server, folder, method, success):
     assert status(if_unmodified_since="Sun, 01 Mar 2026 12:00:00 GMT") == success
     assert status(if_unmodified_since="yesterday") == success
     assert status(if_unmodified_since=earlier, if_match="*") == success
+
+
+def test_the_small_print_of_http(server, folder):
+    (folder / "a.csv").write_text("a,b\n")
+    (folder / "a.csv").chmod(0o6640)
+    path = f"/files/{folder.name}/a.csv"
+    assert server.call("PUT", path, b"c,d\n").status == 204 and (folder / "a.csv").stat().st_mode & 0o7777 == 0o640
+    assert server.call("GET", path, headers={"Range": "rows=0-1"}).body == b"c,d\n"
+    assert server.call("PUT", path, b"x", {"Content-Encoding": "br"}).headers["Accept-Encoding"] == "identity"
+    since = {"If-Modified-Since": server.call("GET", path).headers["Last-Modified"]}
+    asked = [since, since | {"If-None-Match": '"another"'}, {"If-Modified-Since": "Sat, 01 Jan 2000 00:00:00 GMT"}]
+    assert [server.call("GET", path, headers=each).status for each in asked] == [304, 200, 200]
+    assert server.call("PUT", path, b"e\n", since).status == 204

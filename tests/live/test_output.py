@@ -140,3 +140,8 @@ def test_a_schema_that_the_api_refuses_is_named_with_the_reason(server):
 def test_the_call_that_passes_the_budget_counts_only_if_it_finishes_a_prose_answer(server, step, fields, outcome):
     story = server.chat(script(step), max_budget_usd=CALL_COST / 2, **fields)
     assert (story.outcome, story.ending["total_cost_usd"]) == (outcome, CALL_COST)
+
+
+def test_restored_digits_never_break_the_schema(server):
+    schema = {"type": "object", "properties": {"id": {"type": "integer", "maximum": 2**53}}}
+    assert server.chat(script(answer(id=2**53 + 1)), output_schema=schema).outcome == "bad_output"

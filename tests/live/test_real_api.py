@@ -116,3 +116,9 @@ def test_a_model_that_says_nothing_has_not_answered(server, silence):
 @pytest.mark.parametrize(("mode", "outcome"), [("auto", "complete"), ("plan", "no_answer")])
 def test_a_call_with_no_words_can_be_the_whole_job_but_not_a_plan(server, mode, outcome):
     assert server.chat(script(tool("Glob", pattern="none"), {}), mode=mode).outcome == outcome
+
+
+def test_a_refused_foundry_key_is_given_its_own_cure(lab, start):
+    foundry = {"CLAUDE_CODE_USE_FOUNDRY": 1, "ANTHROPIC_FOUNDRY_BASE_URL": lab.model.url}
+    server = start(**foundry, ANTHROPIC_FOUNDRY_API_KEY="offline-dummy-key", ANTHROPIC_API_KEY=None)
+    assert_incurable(server.chat(script({"status": 401})), "model_auth", "ANTHROPIC_FOUNDRY_API_KEY")

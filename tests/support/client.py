@@ -43,6 +43,7 @@ class Exchange:
     def events(self):
         assert self.response.status == 200, (self.response.status, self.response.read())
         assert self.response.headers.get_content_type() == "text/event-stream"
+        assert self.response.headers["Cache-Control"] == "no-store, no-transform"
         while line := self.response.readline():
             if self._numbered and not line.startswith(b":"):
                 assert line.startswith(b"id: "), line

@@ -2,17 +2,17 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 from service import Question
 from tests.support.grammar import Story
-from translator import Transcript
+from translator import Transcript, Transcripts
 
 
 class FakePool:
     def __init__(self):
         self.messages, self.jobs = asyncio.Queue(), []
-        self.transcripts = SimpleNamespace(problem=lambda: None, size=lambda _: 1, delete=lambda _: None)
+        self.transcripts = Mock(Transcripts, size=lambda _: 1)
 
     def play(self, *messages):
         for message in messages:
@@ -20,6 +20,9 @@ class FakePool:
 
     async def look_up(self, session_id):
         return Transcript()
+
+    def why_none_could_start(self):
+        return None
 
     async def release(self, session_id):
         pass

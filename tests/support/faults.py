@@ -115,9 +115,9 @@ def counting_engines(connect):
 
 
 def slowly(scan):
-    async def wait_first(*arguments):
+    async def wait_first(*arguments, **options):
         await asyncio.sleep(0.3)
-        return await scan(*arguments)
+        return await scan(*arguments, **options)
 
     return wait_first
 
@@ -154,3 +154,21 @@ def never_returning(query):
         await asyncio.Event().wait()
 
     return send_and_wait
+
+
+def freezing_the_server(send):
+    async def send_and_freeze(*arguments):
+        await send(*arguments)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    return send_and_freeze
+
+
+def heeding_sighup(main):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    return main
+
+
+def under_nohup(main):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    return main
