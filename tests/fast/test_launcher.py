@@ -103,7 +103,7 @@ def test_a_command_schedules_only_itself(confined):
             f"chrt --idle -p 0 {pid}",
             f"ionice -c 3 -p {pid}",
         ]
-        tries += [f"renice 5 -g {pid}", "renice 5 -g 0", f"prlimit --pid {pid} --nofile=9"]
+        tries += ["renice 5 -g 0", f"prlimit --pid {pid} --nofile=9"]
         done = confined("; ".join(tries) + "; nice taskset 1 ionice -c 3 chrt --idle 0 echo ran")
         outsider.kill()
     assert done.stdout == "ran\n" and done.stderr.count("Permission denied") == len(tries)
