@@ -24,6 +24,7 @@ paths:
           description: >-
             The turn goes on if its client leaves, and a request with the same key and fields joins it. The key holds
             on every replica and across a restart, while its turn runs and for ANALYST_KEY_SECONDS after its ending.
+            Double quotes round it are dropped.
           schema: {type: string, minLength: 1, maxLength: 255}
       requestBody:
         required: true
@@ -117,6 +118,7 @@ paths:
         "404": {$ref: "#/components/responses/Refusal"}
         "409": {$ref: "#/components/responses/Refusal"}
         "503": {$ref: "#/components/responses/Refusal"}
+        "507": {$ref: "#/components/responses/Refusal"}
 
   /sessions/{id}/events:
     parameters:
@@ -144,6 +146,7 @@ paths:
     post:
       operationId: stop
       summary: Stop the running turn
+      description: If the turn has not ended in 10 s, the response is 503 busy, and the stop stands.
       responses:
         "200":
           description: The ending that its readers get, which is complete if the turn had just finished.
@@ -157,6 +160,7 @@ paths:
         "403": {$ref: "#/components/responses/Refusal"}
         "404": {$ref: "#/components/responses/Refusal"}
         "409": {$ref: "#/components/responses/Refusal"}
+        "503": {$ref: "#/components/responses/Refusal"}
         "507": {$ref: "#/components/responses/Refusal"}
 
   /files:
@@ -189,10 +193,12 @@ paths:
     get:
       operationId: downloadFile
       summary: Download a file
+      parameters:
+        - {name: If-Modified-Since, in: header, description: An HTTP date., schema: {type: string}}
       responses:
         "200": {$ref: "#/components/responses/Bytes"}
         "206": {$ref: "#/components/responses/Bytes"}
-        "304": {description: If-None-Match has the file's ETag.}
+        "304": {description: Unchanged according to If-None-Match or If-Modified-Since.}
         "400": {description: A malformed Range.}
         "401": {$ref: "#/components/responses/Refusal"}
         "403": {$ref: "#/components/responses/Refusal"}

@@ -1,4 +1,4 @@
-"""Scheduler that outlive their connection: rejoining, stopping and retrying."""
+"""Turns that outlive their connection: rejoining, stopping and retrying."""
 
 import socket
 import uuid

@@ -5,21 +5,20 @@ import json
 import os
 import platform
 import random
+import selectors
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import median, quantiles
 
 import psutil
 
 from tests.support.lab import eventually, open_lab
-from tests.support.messages import deltas
 from tests.support.offline import BIN
-from tests.support.offline_model import bash, script, tool
+from tests.support.offline_model import MARK, bash, script, tool
 from tests.support.transcripts import plant
-from translator import Translation
 
 INSTANT = {"text": "word ", "repeat": 20}
 BY_STORE = "import pandas; totals = pandas.read_csv('sales.csv').groupby('store_id').revenue.sum()"
@@ -150,7 +149,7 @@ def team(lab):
 
 
 def starts(lab):
-    """Scheduler that need an engine of their own."""
+    """Turns that need an engine of their own."""
     server, times = warmed(lab), {"schema": [], "budget": [], "yes": []}
     for _ in range(10):
         answer = INSTANT | tool("StructuredOutput", total=1)
@@ -172,7 +171,8 @@ def prompts(lab):
     for _ in range(4):
         eventually(lambda: server.health()["idle"] >= 4)
         session_id, request = turn(server)[2], lab.model_requests()[-1]
-        openings.append(json.dumps([request["tools"], request["system"][1:], request["messages"][0]["content"][:-2]]))
+        before = list(takewhile(lambda block: MARK not in block["text"], request["messages"][0]["content"]))
+        openings.append(json.dumps([request["tools"], request["system"][1:], before]))
     shared = len(os.path.commonprefix(openings))  # noqa: RUF071
     print(f"before the first question: {len(openings[0])} bytes, {shared} the same in all")
     for _ in range(4):
@@ -182,31 +182,29 @@ def prompts(lab):
     print(f"each resumed turn adds {[later - earlier for earlier, later in pairwise(sizes)]} bytes, its words included")
 
 
-def prose(_):
-    for count in (100_000, 1_000_000):
-        translation, (word,), began = Translation(), deltas("word "), time.process_time()
-        for _ in range(count):
-            translation.feed(word)
-        print(f"{count:,} tokens: {time.process_time() - began:.2f} s of CPU")
-
-
-def flood(lab):
-    server = warmed(lab, 0)
-    service, before = psutil.Process(server.process.pid), megabytes(server)[0]
-    step, sizes = {"text": "é" * 2000 + " ", "repeat": 6000}, []
-    session_id = server.ask(script(step), detach=True, stream=False).finish().json()["session_id"]
-    while not server.outcomes():
-        sizes.append(service.memory_full_info().pss / 1e6)
-        time.sleep(0.05)
-    outcome = server.rejoin(session_id).story().outcome
-    print(f"a detached turn that floods: {outcome}; the service goes from {before:.0f} to {max(sizes):.0f} MB")
-
-
 def tokens(lab):
     server = warmed(lab)
     step = {"text": "word ", "repeat": 400, "pace": 0.01, "stamp": True}
     delays = [delay for _ in range(5) for delay in token_delays(server.ask(script(step)))]
     print(f"from the model to the client, {len(delays)} tokens: {spread(delays)}")
+
+
+def readers(lab):
+    """A turn of 500 tokens at 100 a second, which 500 others rejoin and read."""
+    server = warmed(lab)
+    for count in (0, 500):
+        asked = server.ask(script({"text": "word ", "repeat": 500, "pace": 0.01}))
+        session_id = asked.until("session_start")["session_id"]
+        with selectors.DefaultSelector() as crowd:
+            for _ in range(count):
+                path = f"/sessions/{session_id}/events"
+                reader = server.send("GET", path, headers={"Connection": "close"})
+                crowd.register(reader.socket, selectors.EVENT_READ, reader)
+            while crowd.get_map():
+                for key, _ in crowd.select():
+                    if not key.fileobj.recv(1 << 16):
+                        crowd.unregister(key.fileobj).data.hang_up()
+        print(f"with {count} more readers, the turn takes {asked.story().ending['duration_ms']} ms")
 
 
 def streams(lab):
@@ -316,6 +314,7 @@ def files(lab):
             listings = pool.submit(lambda: [server.call("GET", "/files") for _ in range(3)])
             print(f"  the turn while the workspace is listed: {with_a_command():.0f} ms")
             listings.result()
+        print(f"  first text: {median(turn(server, session_id=session_id)[0] for _ in range(9)):.0f} ms")
 
 
 def upload(lab):
@@ -331,7 +330,7 @@ def upload(lab):
     print(f"500 MB in {time.perf_counter() - began:.1f} s; the service grew by {max(sizes) - sizes[0]:.0f} MB")
 
 
-IN_ORDER = (whole, speed, team, starts, prompts, tokens, prose, streams, memory, flood, stored, record, files, upload)
+IN_ORDER = (whole, speed, team, starts, prompts, tokens, readers, streams, memory, stored, record, files, upload)
 SECTIONS = {section.__name__: section for section in IN_ORDER}
 
 
