@@ -56,3 +56,12 @@ def test_a_format_3_conversation_keeps_its_endings_its_key_and_its_approvals(lab
     assert server.ask(None, session_id=session_id, approve=spent).finish().refusal() == (409, "stale_approval")
     assert server.ask(None, session_id=session_id, approve=pending).story().ending["total_cost_usd"] == CALL_COST
     assert (lab.workspace / "notes.txt").read_text() == "two\n"
+
+
+def test_a_format_4_conversation_remembers_what_it_was_told(lab, start):
+    session_id, server = plant(lab.root, "format4.jsonl").stem, start(ANALYST_WARM_ENGINES=0)
+    (lab.workspace / "ANALYST.md").write_text("The year starts in February.")
+    assert (server.history(session_id).questions, server.history(session_id).outcomes) == (["Hello."], ["complete"])
+    server.chat(script({"text": "Fine."}), session_id=session_id)
+    told = str(lab.model_requests()[-1]["messages"])
+    assert (told.count("starts in February"), told.count("The catalogue, version")) == (1, 2)

@@ -36,7 +36,8 @@ def plant(root, fixture="format1.jsonl", at=None):
     if at:
         os.utime(path, (at, at))
     if (beside := source.with_suffix("")).is_dir():
-        shutil.copytree(beside / "receipts", path.with_suffix(""))
+        if (beside / "receipts").is_dir():
+            shutil.copytree(beside / "receipts", path.with_suffix(""))
         for turn in (beside / "turns").iterdir():
             head, *events = map(json.loads, moved(turn.read_bytes()).splitlines())
             head["transcript_size"] = len(moved(original[: head["transcript_size"]]).encode())
