@@ -1,10 +1,13 @@
 PYTHON ?= python3
 PORT ?= 8000
 BIN = .venv/bin
+FETCH_EVENT_SOURCE = 2.0.1
 
-.PHONY: install run demo test lint eval soak load bench installs client container
+.PHONY: install install-js run demo test lint eval soak load bench installs client container
 
 install: .venv/has-analysis .venv/has-test
+
+install-js: .venv/js/has-$(FETCH_EVENT_SOURCE)
 
 run: .venv/has-analysis
 	$(BIN)/analyst-stream --port $(PORT)
@@ -44,6 +47,12 @@ container:
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
+
+# The library that one of the docs' recipes is for.
+.venv/js/has-$(FETCH_EVENT_SOURCE): | $(BIN)/python
+	npm install --prefix .venv/js --no-save --no-package-lock --ignore-scripts --no-audit --no-fund \
+	  @microsoft/fetch-event-source@$(FETCH_EVENT_SOURCE)
+	@touch $@
 
 # Each target installs only the extras that it needs.
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python

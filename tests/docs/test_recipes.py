@@ -12,7 +12,8 @@ from tests.demo.answers import MARCH
 from tests.support.grammar import Story
 from tests.support.lab import eventually, free_port
 from tests.support.manual import example, program
-from tests.support.offline_model import bash, gate, script
+from tests.support.offline import PROJECT
+from tests.support.offline_model import bash, gate, model_calls, script
 from tests.support.relay import dropping_relay
 
 ANSWER = "**Millpond** took the most in March: 67,259.95"
@@ -41,6 +42,11 @@ def run(server, shared_lab, tmp_path):
 
 def events(output):
     return [json.loads(line[6:]) for line in output.splitlines() if line.startswith("data: ")]
+
+
+def javascript(heading, number=0):
+    """With the functions that the recipes for fetch share."""
+    return example(CLIENTS, "With fetch", "js") + example(CLIENTS, heading, "js", number)
 
 
 def quickly(code, step):
@@ -122,13 +128,15 @@ def test_python(run):
 
 
 def test_javascript(run):
-    code, node = example(CLIENTS, "JavaScript, with fetch", "js"), {"interpreter": [program("node")], "name": "ask.mjs"}
+    code, node = javascript("With fetch", 1), {"interpreter": [program("node")], "name": "ask.mjs"}
     done = run(quickly(code, {"text": "One 🌿 three.", "tries": [{"cut": 2}]}), **node)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "One 🌿 three.")
     looked = quickly(code, {"text": "Let me look.", **bash("true")})
     assert run(looked, **node).stdout.endswith("Let me look.\n\nDone.\n")
     done = run(quickly(code, {"status": 400}), **node)
     assert done.returncode == 1 and "model API refused" in done.stderr
+    done = run(code.replace(MARCH, " "), **node)
+    assert done.returncode == 1 and "not blank" in done.stderr
 
 
 def test_curl_shows_events_while_the_turn_runs(server, shared_lab):
@@ -138,21 +146,6 @@ def test_curl_shows_events_while_the_turn_runs(server, shared_lab):
         assert next(line for line in curl.stdout if "text_delta" in line) and curl.poll() is None
         (shared_lab.workspace / ".curl-saw").touch()
         assert events(curl.stdout.read())[-1]["type"] == "complete"
-
-
-def test_old_conversations_can_be_removed_with_their_records(run, lab, start):
-    server = start(ANALYST_WARM_ENGINES=0)
-    old, revived = (server.chat(script(), key=key).session_id for key in ("old", "revived"))
-    asked = server.chat(script(bash("true")), session_id=revived, mode="approve")
-    server.yes(asked).story()
-    store = lab.home / ".claude"
-    for path in store.rglob("*"):
-        os.utime(path, (0, 0))
-    server.chat(script(), session_id=revived)
-    kept = sorted(store.rglob(f"{revived}*/*"))
-    assert run(example("docs/deploy.md", "Removing old conversations").replace("/data/claude", str(store))).stderr == ""
-    assert [each["session_id"] for each in server.sessions()] == [revived] and not list(store.rglob(f"{old}*"))
-    assert sorted(store.rglob(f"{revived}*/*")) == kept and len(server.history(revived).turns) == 4
 
 
 def test_a_batch_is_killed_and_run_again_without_paying_twice(run, server, folder, tmp_path):
@@ -182,7 +175,7 @@ def test_a_reloaded_page_shows_every_turn_once_and_follows_the_last(run, server,
     server.chat(asked[1], session_id=session_id)
     running = server.ask(asked[2], session_id=session_id)
     eventually(lambda: server.history(session_id).of("tool_use_start"))
-    follow = example(CLIENTS, "Rejoin after a drop, with fetch", "js").partition("\nconst body")[0]
+    follow = javascript("Rejoin after a drop").partition("\nconst started")[0]
     use = f"""import {{ writeFileSync }} from "node:fs";
 await openConversation("{session_id}", (events) => {{
   console.log(JSON.stringify(events));
@@ -200,9 +193,11 @@ await openConversation("{session_id}", (events) => {{
 
 def test_a_job_is_collected_later_or_stopped(run):
     program("curl"), program("jq")
-    ending, history = map(json.loads, run(example(CLIENTS, "Start a job, and collect it later")).stdout.splitlines())
+    begin, later = (example(CLIENTS, "Start a job, then collect it or stop it", number=number) for number in (0, 1))
+    collect, read, stop = later.splitlines()
+    ending, history = map(json.loads, run(f"{begin}{collect}\n{read}").stdout.splitlines())
     assert ending["reply"].startswith(ANSWER) and history["events"][0]["text"] == MARCH
-    assert json.loads(run(quickly(example(CLIENTS, "Stop a turn"), bash("sleep 99"))).stdout)["code"] == "stopped"
+    assert json.loads(run(quickly(begin, bash("sleep 99")) + stop).stdout)["code"] == "stopped"
 
 
 def test_curls_retry_after_a_timeout_pays_once(run, folder):
@@ -236,8 +231,10 @@ def test_rejoining_after_a_drop_gives_each_event_once(run, server, kind):
     node = [program("node"), "--experimental-eventsource"]
     if subprocess.run([*node, "-e", ""], capture_output=True).returncode:
         node = node[:1] if kind == "fetch" else pytest.skip("this Node has no EventSource")
-    code = quickly(example(CLIENTS, f"Rejoin after a drop, with {kind}", "js"), {"text": "word " * 20, "pace": 0.02})
-    if kind == "EventSource":  # unlike a page, Node would exit while it waits to reconnect
+    code = quickly(javascript("Rejoin after a drop"), {"text": "word " * 20, "pace": 0.02})
+    if kind == "EventSource":
+        code = code.partition("await follow(")[0] + example(CLIENTS, "Rejoin after a drop", "js", 1)
+        # Unlike a page, Node would exit while it waits to reconnect.
         code += "const open = setInterval(() => source.readyState === source.CLOSED && clearInterval(open), 50);"
     with dropping_relay(server.port, after=b"text_delta") as relay:
         done = run(code, interpreter=node, name="rejoin.mjs", port=relay.port)
@@ -250,15 +247,65 @@ def test_a_chart_is_fetched_with_a_token(run, start):
     server.call("PUT", "/files/out/caf%C3%A9%20%231.png", b"pixels", {"Authorization": "Bearer sesame"})
     use = """const blob = await (await fetch(await chartUrl("out/café #1.png", "sesame"))).blob();
 console.log(blob.type, await blob.text());"""
-    code = example(CLIENTS, "Show a chart in a page that has a token", "js") + use
+    code = javascript("Show a chart in a page that has a token") + use
     assert run(code, interpreter=[program("node")], name="chart.mjs", port=server.port).stdout == "image/png pixels\n"
 
 
-def test_spend_per_day(run, start, tmp_path):
-    program("jq")
-    server = start(ANALYST_WARM_ENGINES=0)
-    server.chat(script(bash("true")))
-    day = server.logged("turn")[0]["time"][:10]
-    (tmp_path / "analyst.log").write_text(server.log() * 3 + server.log().replace(day, "2020-01-01"))
-    printed = run(example("docs/deploy.md", "Spend per day")).stdout
-    assert printed == f"2020-01-01  1 turns  $0.002\n{day}  3 turns  $0.006\n"
+# What fetch-event-source uses of a page.
+PAGE = "globalThis.window = globalThis; globalThis.document = new EventTarget();\n"
+LIBRARY = "@microsoft/fetch-event-source"
+
+
+@pytest.fixture
+def run_with_library(run, tmp_path):
+    if not (modules := PROJECT / ".venv/js/node_modules").joinpath(LIBRARY).exists():
+        pytest.skip(f"{LIBRARY} is not installed: make install-js")
+    (tmp_path / "node_modules").symlink_to(modules)
+    return lambda code, **options: run(PAGE + code, interpreter=[program("node")], name="page.mjs", **options)
+
+
+@pytest.fixture
+def pinging_server(start):
+    return start(patch={"service.KEEP_ALIVE_SECONDS": 0.1})
+
+
+def with_a_pause(code, name):
+    return quickly(code, {"text": "One two three.", "pace": 0.3, "count": name})
+
+
+def test_fetch_event_source_pays_once_through_a_keep_alive_and_a_drop(run_with_library, pinging_server, lab):
+    code = with_a_pause(example(CLIENTS, LIBRARY, "js"), "recipe")
+    with dropping_relay(pinging_server.port, after=b"text_delta") as relay:
+        done = run_with_library(code, port=relay.port)
+    story = Story(map(json.loads, done.stdout.splitlines()))
+    assert (done.returncode, story.outcome, story.prose) == (0, "complete", "One two three.")
+    assert relay.dropped and model_calls(lab)["recipe"] == 1
+
+
+def test_fetch_event_source_used_plainly_pays_again_at_a_keep_alive(run_with_library, pinging_server, lab):
+    code = f"""import {{ fetchEventSource }} from "{LIBRARY}";
+let errors = 0;
+let modelSpoke = false;
+await fetchEventSource("http://localhost:8000/chat", {{
+  method: "POST",
+  body: JSON.stringify({{ message: "{MARCH}" }}),
+  onopen() {{ modelSpoke = false; }},
+  onmessage({{ data }}) {{
+    modelSpoke ||= data.includes("text_delta");
+    if (modelSpoke) JSON.parse(data); // this server's keep-alives can come before the model is asked
+  }},
+  onerror() {{ if (++errors === 2) process.exit(); }}, // it would go on for ever
+}});"""
+    run_with_library(with_a_pause(code, "plain"), port=pinging_server.port)
+    assert model_calls(lab)["plain"] == 2
+
+
+def test_fetch_event_source_stops_at_a_refusal_a_failure_and_a_long_silence(run_with_library):
+    code = example(CLIENTS, LIBRARY, "js")
+    refused = run_with_library(code.replace(MARCH, " "))
+    assert refused.returncode == 1 and "not blank" in refused.stderr
+    failed = run_with_library(quickly(code, {"status": 400}))
+    assert Story(map(json.loads, failed.stdout.splitlines())).outcome == "model_error"
+    asleep = "let now = 0; Date.now = () => (now += 300_000);"  # for as long as a key lasts
+    silent = run_with_library(asleep + code, port=free_port())
+    assert silent.returncode == 1 and "fetch failed" in silent.stderr

@@ -12,6 +12,7 @@ A step is one reply, and the next step follows the results of its tools. Its key
     piece            stream each tool's input JSON this many characters at a time
     fill             repeat the `content` of each tool's input this many times
     tries            [step, ...]: overrides for the first, second, ... request for this step
+    count            a name, under which GET /counts gives the number of requests for this step
 
 $OUT in a script is the folder that the model was last told of. As on the real API, thinking has its text only if
 that is asked for, and Bedrock's route takes only a mapped model name (and then denies access).
@@ -68,6 +69,11 @@ def gate(name):
     return bash(f"until [ -e {name} ]; do sleep 0.02; done")
 
 
+def model_calls(lab):
+    """How often each step with a `count` was asked for."""
+    return Counter(lab.model.call("GET", "/counts").json())
+
+
 def read_conversation(request):
     prompts, results, note = [], [], ""
     for content in (message["content"] for message in request["messages"] if message["role"] == "user"):
@@ -91,6 +97,7 @@ class Model(ThreadingHTTPServer):
         self.requests = deque(maxlen=50)
         self.refusals = []
         self.tries = Counter()
+        self.counted = []
         self.scripts = {}
 
     def step_for(self, request):
@@ -103,6 +110,8 @@ class Model(ThreadingHTTPServer):
         elif (steps := next((steps for words, steps in self.scripts.items() if words in prompt), None)) is None:
             return answers.reply(conversation)
         step = steps[len(results)] if len(results) < len(steps) else {"text": "Done."}
+        if name := step.get("count"):
+            self.counted.append(name)
         if tries := step.get("tries"):
             tried = self.tries[prompt, len(results)]
             self.tries[prompt, len(results)] += 1
@@ -174,6 +183,8 @@ class Exchange(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
+        if self.path == "/counts":
+            return self.answer(200, Counter(list(self.server.counted)))
         if self.path == "/refusals":
             return self.answer(200, list(self.server.refusals))
         self.answer(200, [json.loads(raw) for raw in list(self.server.requests)] if self.path == "/requests" else {})
