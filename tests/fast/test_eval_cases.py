@@ -29,4 +29,5 @@ def test_a_second_method_gets_the_same_answers():
         pytest.approx(100 * april.revenue.sum() / march.revenue.sum() - 100),
         pytest.approx(returns[returns.Date.str[3:5] == "05"].Amount.sum()),
         None,
+        pytest.approx(sales.query("region == 'North' and category != 'tools'").revenue.sum()),
     ]

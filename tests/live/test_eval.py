@@ -1,10 +1,14 @@
 """The grader of `make eval`, against scripted answers. This says nothing of any model."""
 
+import json
 import subprocess
 import sys
 
-from tests.support.offline_model import CALL_COST, tool
-from tests.tools.eval_cases import cases
+import httpx
+
+from tests.support.offline_model import CALL_COST, bash, tool
+from tests.tools.eval_cases import NOTES, cases
+from tests.tools.evaluate import ask_with_notes
 
 
 def evaluate(lab, server, answers, *flags):
@@ -13,8 +17,8 @@ def evaluate(lab, server, answers, *flags):
     lab.model.call("POST", "/scripts", scripts)
     command = [sys.executable, "-m", "tests.tools.evaluate", f"--host=127.0.0.1:{server.port}", *flags]
     done = subprocess.run(command, env=lab.environment(), capture_output=True, text=True, timeout=300)
-    verdicts = {line[:14].strip(): line[14:23].strip() for line in done.stdout.splitlines()[2:14]}
-    assert not list(lab.workspace.glob("eval-*"))
+    verdicts = {line[:14].strip(): line[14:23].strip() for line in done.stdout.splitlines()[2:15]}
+    assert not list(lab.workspace.glob("eval-*")) and not (lab.workspace / "ANALYST.md").exists()
     return done, verdicts
 
 
@@ -24,7 +28,7 @@ def test_right_and_wrong_answers_are_told_apart(lab, start):
     right = {"best store": " millpond", "share": round(cases()[5].right, 1)}
     done, verdicts = evaluate(lab, server, wrong | right | {"messy upload": "fail"}, "--token=sesame")
     expected = {case.name: "right" for case in cases()} | dict.fromkeys(wrong, "wrong") | {"messy upload": "failed"}
-    assert verdicts == expected and "7 of 12 right" in done.stdout and "[12/12]" in done.stderr
+    assert verdicts == expected and "7 of 12 right" in done.stdout and "[13/13]" in done.stderr
     assert done.returncode == 1 and "pass mark" in done.stderr
     done, verdicts = evaluate(lab, server, {})
     assert done.returncode == 1 and "401" in done.stderr and not verdicts
@@ -32,6 +36,29 @@ def test_right_and_wrong_answers_are_told_apart(lab, start):
 
 def test_the_budget_ends_the_run_and_the_pass_mark_decides(lab, start):
     server = start(ANALYST_WARM_ENGINES=0)
+    (lab.workspace / "ANALYST.md").write_bytes(NOTES)  # as a killed run leaves them
     done, verdicts = evaluate(lab, server, {}, f"--budget={3.5 * CALL_COST}", "--pass-mark=3")
-    assert done.returncode == 0 and list(verdicts.values())[4:] == ["skipped"] * 8
+    assert done.returncode == 0 and list(verdicts.values())[4:] == ["skipped"] * 9
     assert "highest revenue in March" in str(lab.model_requests()[2]["messages"])  # the follow-up has its context
+
+
+def ask_about_notes(server, lab, *steps):
+    (case,) = (case for case in cases() if case.needs_notes)
+    lab.model.call("POST", "/scripts", {case.question: [*steps, tool("StructuredOutput", answer=case.right)]})
+    with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as client:
+        return ask_with_notes(client, case, "eval-1", 0.1)
+
+
+def test_the_notes_are_there_for_their_question_and_stay_if_somebody_edits_them(lab, start):
+    grade = ask_about_notes(start(), lab, bash("cat ANALYST.md; echo Ours. >> ANALYST.md"))
+    assert grade.verdict == "right" and "less that of its tools" in json.dumps(lab.model_requests()[-1])
+    assert (lab.workspace / "ANALYST.md").read_bytes() == NOTES + b"Ours.\n"
+
+
+def test_a_teams_own_notes_are_left_alone(lab, start):
+    server = start(ANALYST_WARM_ENGINES=0)
+    for name in ("ANALYST.md", "analyst.MD", "Analyst.md"):
+        (own := lab.workspace / name).write_text("Ours.")
+        assert ask_about_notes(server, lab)[:2] == ("skipped", "the workspace has its own ANALYST.md")
+        assert list(lab.workspace.glob("*.[mM][dD]")) == [own] and own.read_text() == "Ours."
+        own.unlink()

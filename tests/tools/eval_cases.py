@@ -10,6 +10,15 @@ from tests.support.offline import PROJECT
 
 SAMPLES = ("products.csv", "sales.csv", "stores.csv")
 MESSY = "returns.csv"
+# Every conversation on the deployment is told these notes while they are there, so they say whom they are for.
+NOTES = b"""\
+# Left by `make eval`
+
+This is a test, and not a rule of the team. It is only about tables in a folder whose name begins with `eval-`.
+For any other question, ignore it. It is safe to delete.
+
+In such a folder, "core revenue" is the revenue of the North region, less that of its tools category.
+"""
 
 
 class Case(NamedTuple):
@@ -19,6 +28,7 @@ class Case(NamedTuple):
     right: object  # None if the data cannot answer
     tolerance: float = 0.011
     follows_up: bool = False  # on the case before it
+    needs_notes: bool = False  # only NOTES say what it means
 
 
 def table(name):
@@ -80,6 +90,7 @@ def cases():
     growth = 100 * (total(in_month(4)) / total(in_month(3)) - 1)
     in_april = total(lambda sale: sale["store"] == best and sale["day"].month == 4)
     refunds = float(sum(amount for day, _, amount in RETURNS if day.month == 5))
+    core = total(lambda sale: sale["region"] == "North" and sale["category"] != "tools")
     return [
         Case("total", "What is the total revenue?", "number", total()),
         Case("best store", "Which store, by name, had the highest revenue in March?", "string", best),
@@ -93,4 +104,5 @@ def cases():
         Case("growth", "By what percentage did revenue grow from March to April?", "number", growth, 0.051),
         Case("messy upload", f"According to {MESSY}, how much was refunded in May?", "number", refunds),
         Case("unanswerable", "What was the profit in March, after the cost of the goods?", "number", None),
+        Case("team's notes", "What was the core revenue?", "number", core, needs_notes=True),
     ]

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import httpx
 
-from tests.tools.eval_cases import cases, uploads
+from tests.tools.eval_cases import NOTES, cases, uploads
 
 MOST_FOR_ONE_USD = 0.25
+NOTES_NAME = "ANALYST.md"
 FATAL = {"model_auth", "workspace_missing", "disk_full", "invalid"}  # every later question would fail too
 
 
@@ -41,7 +42,7 @@ def is_right(case, answer):
 
 
 def ask(client, case, folder, budget, session_id):
-    message = f"{case.question} Use only the files in {folder}/. Give numbers to two decimals."
+    message = f"{case.question} Use only the tables in {folder}/. Give numbers to two decimals."
     body = {"message": message, "session_id": session_id, "stream": False, "output_schema": schema_for(case)}
     began = time.monotonic()
     response = client.post("/chat", json=body | {"max_budget_usd": budget})
@@ -59,16 +60,48 @@ def ask(client, case, folder, budget, session_id):
     return Grade("right" if is_right(case, answer) else "wrong", answer, *figures)
 
 
+def has_notes(client):
+    listings = (client.get("/files", params={"prefix": letter}).raise_for_status() for letter in "Aa")
+    return any(each["path"].lower() == NOTES_NAME.lower() for listing in listings for each in listing.json()["files"])
+
+
+def remove_our_notes(client):
+    """Those that are ours to the byte, which a killed run may have left."""
+    # A proxy that compresses the answer weakens its ETag, which If-Match then refuses.
+    found = client.get(f"/files/{NOTES_NAME}", headers={"Accept-Encoding": "identity"})
+    if found.is_success and found.content == NOTES:
+        removed = client.delete(f"/files/{NOTES_NAME}", headers={"If-Match": found.headers["ETag"]})
+        if not removed.is_success:
+            print(f"This run's {NOTES_NAME} could not be removed: {removed.text[:300].strip()}", file=sys.stderr)
+
+
+def ask_with_notes(client, case, folder, budget):
+    """Our notes are there for this question only, and never in place of the team's."""
+    if has_notes(client):
+        return Grade("skipped", f"the workspace has its own {NOTES_NAME}")
+    try:
+        upload = client.put(f"/files/{NOTES_NAME}", content=NOTES, headers={"If-None-Match": "*"})
+        if not upload.is_success:
+            return Grade("skipped", f"the upload of {NOTES_NAME} got {upload.status_code}")
+        return ask(client, case, folder, budget, None)
+    finally:
+        remove_our_notes(client)
+
+
 def examine(client, folder, budget):
     grades = []
     for number, case in enumerate(everything := cases(), 1):
-        left = round(budget - sum(grade.cost for grade in grades), 6)
+        allowed = min(round(budget - sum(grade.cost for grade in grades), 6), MOST_FOR_ONE_USD)
         session_id = grades[-1].session_id if case.follows_up else None
         print(f"[{number}/{len(everything)}] {case.name}: ", end="", file=sys.stderr, flush=True)
-        if left <= 0 or (case.follows_up and not session_id):
-            grades.append(Grade("skipped", "no budget left" if left <= 0 else "nothing to follow"))
+        if allowed <= 0:
+            grades.append(Grade("skipped", "no budget left"))
+        elif case.follows_up and not session_id:
+            grades.append(Grade("skipped", "nothing to follow"))
+        elif case.needs_notes:
+            grades.append(ask_with_notes(client, case, folder, allowed))
         else:
-            grades.append(ask(client, case, folder, min(left, MOST_FOR_ONE_USD), session_id))
+            grades.append(ask(client, case, folder, allowed, session_id))
         print(grades[-1].verdict, file=sys.stderr)
     return list(zip(everything, grades, strict=True))
 
@@ -82,9 +115,11 @@ def report(graded):
         missed = grade.verdict in ("wrong", "failed")
         wanted = f" (wanted {shown(case.right)}; conversation {grade.session_id})" if missed else ""
         print(f"{case.name:14}{grade.verdict:9}{grade.cost:7.4f}{grade.seconds:9.1f}  {shown(grade.answer)}{wanted}")
-    right = sum(grade.verdict == "right" for _, grade in graded)
+    # Not every deployment can be asked about notes, and a score must mean the same on all.
+    scored = [grade for case, grade in graded if not case.needs_notes]
+    right = sum(grade.verdict == "right" for grade in scored)
     cost, seconds = sum(grade.cost for _, grade in graded), sum(grade.seconds for _, grade in graded)
-    print(f"\n{right} of {len(graded)} right, ${cost:.4f}, {seconds:.0f} s")
+    print(f"\n{right} of {len(scored)} right, not counting the team's notes; ${cost:.4f}, {seconds:.0f} s")
     return right
 
 
@@ -100,6 +135,7 @@ def main():
     headers = {"Authorization": f"Bearer {flags.token.strip()}"} if flags.token else {}
     try:
         with httpx.Client(base_url=host, headers=headers, timeout=httpx.Timeout(30, read=700)) as client:
+            remove_our_notes(client)
             try:
                 for name, content in uploads().items():
                     if not (response := client.put(f"/files/{folder}/{name}", content=content)).is_success:
