@@ -4,6 +4,7 @@ import pytest
 
 from tests.demo import answers
 from tests.demo.answers import CHART, MARCH, PLAN, WEEKENDS
+from tests.support.offline_model import read_conversation
 
 RANKED = [[{"content": "2.00 Millpond\n1.00 Alder Cross"}]]
 WINNER = "**Millpond** took the most in March: 2.00, ahead of Alder Cross with 1.00."
@@ -54,3 +55,10 @@ def test_a_yes_is_as_exact_as_the_question_before_it(yes):
 def test_a_yes_that_asks_for_more_is_another_question():
     assert step(MARCH, "Go ahead, but for 2025.", results=RANKED)["text"] == notice(MARCH) + WINNER
     assert step(MARCH, f"OK. {WEEKENDS}")["text"].startswith(notice(WEEKENDS))
+
+
+def test_the_catalogue_and_the_notes_are_not_taken_for_the_question_or_the_mode():
+    told = ["Your folder is out/1/.", "Files: plan.csv", f"The notes: he said no. {CHART}"]
+    texts = [MARCH, *(f"<system-reminder>{each}</system-reminder>" for each in told)]
+    request = {"messages": [{"role": "user", "content": [{"type": "text", "text": text} for text in texts]}]}
+    assert answers.reply(read_conversation(request)) == step(MARCH)
