@@ -274,12 +274,13 @@ def with_a_pause(code, name):
 
 
 def test_fetch_event_source_pays_once_through_a_keep_alive_and_a_drop(run_with_library, pinging_server, lab):
-    code = with_a_pause(example(CLIENTS, LIBRARY, "js"), "recipe")
+    noting_posts = 'const real = fetch; fetch = (...request) => { console.error("POST"); return real(...request); };'
+    code = noting_posts + with_a_pause(example(CLIENTS, LIBRARY, "js"), "recipe")
     with dropping_relay(pinging_server.port, after=b"text_delta") as relay:
         done = run_with_library(code, port=relay.port)
     story = Story(map(json.loads, done.stdout.splitlines()))
     assert (done.returncode, story.outcome, story.prose) == (0, "complete", "One two three.")
-    assert relay.dropped and model_calls(lab)["recipe"] == 1
+    assert done.stderr.split() == ["POST", "POST"] and model_calls(lab)["recipe"] == 1
 
 
 def test_fetch_event_source_used_plainly_pays_again_at_a_keep_alive(run_with_library, pinging_server, lab):

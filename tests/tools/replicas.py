@@ -1,7 +1,8 @@
-"""Two servers on one store, behind a round robin, for `make soak`. Either can be restarted at any moment."""
+"""Two servers on one store, behind a round robin, for `make soak`. Either can be restarted or frozen at any moment."""
 
 import http.client
 import itertools
+import signal
 import subprocess
 import sys
 import time
@@ -63,6 +64,7 @@ class Replicas(Client):
         self._lab = lab
         self._settings = settings
         self._requests = itertools.count()
+        self._frozen = None
         self.servers = [self._start(place) for place in range(len(WALLS))]
 
     def _start(self, place):
@@ -77,9 +79,21 @@ class Replicas(Client):
         server.stop(signal_number)
         self.servers[place] = self._start(place)
 
+    @contextmanager
+    def frozen(self, server):
+        """The requests that it has must wait. New ones go to the other, as after a failed health check."""
+        self._frozen = server
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+            self._frozen = None
+
     def send(self, method, path, body=None, headers=None):
         while True:
-            server = self.servers[next(self._requests) % len(self.servers)]
+            awake = [server for server in self.servers if server is not self._frozen]
+            server = awake[next(self._requests) % len(awake)]
             try:
                 return Routed(server, method, path, body, headers)
             except ConnectionError:

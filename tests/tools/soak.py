@@ -1,6 +1,6 @@
-"""`make soak`: a seeded mix of turns, readers, approvals and faults, on two replicas that are killed and restarted.
+"""`make soak`: a seeded mix of turns, readers, approvals and faults, on two replicas that are killed and frozen.
 
-Every turn has one ending, the record agrees with what its client saw, no key or yes runs twice, no call runs without
+Every turn has one ending, the record agrees with what its client saw, no key pays twice, no call runs twice or without
 its yes, and nothing leaks.
 """
 
@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.lab import eventually, open_lab
-from tests.support.offline_model import bash, script
+from tests.support.offline_model import bash, model_calls, script
 from tests.tools.replicas import Replicas, shared_small_disk
 from tests.tools.soak_acts import Soak
 
@@ -52,6 +52,13 @@ def check_runs(soak):
     runs = (soak.lab.workspace / ".runs").read_text().split()
     assert len(runs) == len(set(runs)) and set(runs) <= soak.may_run, "a call ran twice, or without its yes"
     print(f"{len(runs)} calls ran, each once, on its yes or its key")
+
+
+def check_keys(soak):
+    calls = model_calls(soak.lab)
+    paid_again = {key: calls[key] for key in soak.keys if calls[key] > 1}
+    assert not paid_again, f"model calls for the first step of these keys: {paid_again}"
+    print(f"of {len(soak.keys)} keys, {sum(calls[key] for key in soak.keys)} reached the model, each once")
 
 
 def strays(lab, engines):
@@ -140,6 +147,7 @@ def main():
         check_histories(soak)
         check_the_record(soak)
         check_runs(soak)
+        check_keys(soak)
         check_leaks(lab, replicas, descriptors)
         logged = sum(len(server.outcomes()) for server in lab.servers)
         print(f"{logged} turns logged by {len(lab.servers)} servers, seed {flags.seed}")

@@ -8,15 +8,18 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.support.offline_model import CALL_COST, SPEND_LIMIT, TOO_LONG, bash, script, tool
+from tests.support.offline_model import CALL_COST, SPEND_LIMIT, TOO_LONG, bash, model_calls, script, tool
 from tests.tools.replicas import Cut
 
 RESTARTS_UNTIL = 0.8  # of the run, so that the last servers live long enough to show a leak
+STOP_SECONDS = 15  # in which a stop is answered, even if its turn's replica is frozen
+LONG_FREEZE_SECONDS = 11  # past the time after which the service takes a silent engine for stuck
 WORDS = {"text": "word ", "repeat": 20}
+SLOW = {"text": "word ", "repeat": 200, "pace": 0.02}
 ENDLESS = {"text": "word ", "repeat": 9999, "pace": 0.02}
 # name: (weight, steps, the right outcome)
 TURNS = {
@@ -34,7 +37,11 @@ TURNS = {
 }
 # The weights of the methods of Soak that are more than one request.
 ACTS = {"detach": 16, "retry": 8, "stop": 4, "hang_up": 6, "approve": 5, "plan": 4, "schema": 1, "compact": 2}
-ACTS |= {"kill": 2, "stall": 2, "fill_disk": 0.4, "clean_temp": 0.3, "freeze": 0.3, "race": 2, "restart": 3}
+ACTS |= {"kill_engine": 2, "stall": 2, "fill_disk": 0.4, "clean_temp": 0.3, "freeze_engine": 0.3, "race": 2}
+ACTS |= {"restart": 2, "kill_as_key_begins": 1.2, "freeze_as_key_begins": 0.2, "freeze_and_stop": 0.3}
+WEIGHTS = {name: weight for name, (weight, *_) in TURNS.items()} | ACTS
+# By the turn's number. Each act comes once early on, so that even a short run has the rare ones.
+FIXED_ACTS = {6 * place: name for place, name in enumerate(ACTS)}
 
 
 class Disturbed(Exception):
@@ -53,15 +60,18 @@ class Soak:
         self.completed = []  # (session id, question, prose)
         self.exchanges = []
         self.may_run = set()  # the names that had a yes or a key
+        self.keys = set()  # each is also the `count` of its turn's first step
         self.stalled = []
-        self.frozen = []
-        self.restarting = threading.Lock()
+        self.frozen_engines = []
+        self.replica_down = threading.Lock()  # one at a time, so that the other serves
+        self.replica_woke = 0
         # When each ending last had a cause.
         self.faults = dict.fromkeys(("engine_failed", "disk_full", "interrupted", "shutting_down"), 0)
 
     def turn(self, number):
         chance = random.Random(f"{self.seed}/{number}")
-        (kind,) = chance.choices([*TURNS, *ACTS], [*(weight for weight, *_ in TURNS.values()), *ACTS.values()])
+        (kind,) = chance.choices(list(WEIGHTS), list(WEIGHTS.values()))
+        kind = FIXED_ACTS.get(number, kind)
         self.begun = number
         if number % 500 == 0:
             print(f"turn {number}", file=sys.stderr, flush=True)
@@ -117,6 +127,14 @@ class Soak:
             self.expect(exchange, f"something with {kind}")
         return exchange.seen[0]["session_id"]
 
+    def new_conversation(self):
+        return self.expect(self.ask(script(WORDS)), "complete").session_id
+
+    def keyed(self, chance, first_step, *steps):
+        """A new key, and a question for which the model counts the requests."""
+        self.keys.add(key := f"key-{chance.random()}")
+        return key, script(first_step | {"count": key}, *steps).replace("$KEY", key)
+
     def converse(self, kind, chance):
         _, steps, right = TURNS[kind]
         session_id = None
@@ -148,8 +166,8 @@ class Soak:
 
     def retry(self, chance):
         """The same key at once, then again after a hang-up, and again whenever a restart cuts it."""
-        self.may_run.add(key := f"key-{chance.random()}")
-        question = script(bash(f"echo {key} >> .runs"), WORDS | {"pace": 0.005})
+        key, question = self.keyed(chance, bash("echo $KEY >> .runs"), WORDS | {"pace": 0.005})
+        self.may_run.add(key)
         firsts, sessions = [self.ask(question, key=key) for _ in range(2)], set()
         for first in firsts:
             with suppress(Cut):
@@ -164,7 +182,7 @@ class Soak:
 
     def race(self, _):
         """Two follow-ups at once."""
-        session_id = self.expect(self.ask(script(WORDS)), "complete").session_id
+        session_id = self.new_conversation()
         rivals = [self.ask(script(ENDLESS), session_id=session_id) for _ in range(2)]
         try:
             statuses = {self.status_of(each) for each in rivals}
@@ -182,6 +200,8 @@ class Soak:
         time.sleep(chance.random() ** 2)
         answer = self.front.stop_turn(session_id)
         ending = self.expect(exchange, "stopped").ending
+        if answer.status == 503 and self.replica_woke > exchange.began:
+            return "stopped, once its replica woke"
         if answer.status == 409:  # the replica that first heard it went down before it answered
             self.excuse(exchange, "interrupted")
             self.excuse(exchange, "shutting_down")
@@ -230,7 +250,7 @@ class Soak:
         assert story.of("compacting")
         return "complete"
 
-    def kill(self, chance):
+    def kill_engine(self, chance):
         """Its own engine in a tool, and sometimes another, whatever that one is doing."""
         exchange = self.ask(script(bash("echo $CLAUDE_PID"), bash("sleep 600")))
         session_id, printed = self.reach(exchange, "tool_result"), exchange.seen[-1]["content"]
@@ -246,11 +266,11 @@ class Soak:
             self.front.stop_turn(session_id)
         return self.expect(exchange, "engine_failed" if printed.isdigit() else "stopped").outcome
 
-    def freeze(self, _):
+    def freeze_engine(self, _):
         """An idle engine, which its own follow-up or a new conversation then meets."""
         story = self.expect(self.ask(script(bash("echo $CLAUDE_PID"))), "complete")
         if story.results[0].isdigit() and (pid := int(story.results[0])) in self.front.engines():
-            self.frozen.append(engine := psutil.Process(pid))
+            self.frozen_engines.append(engine := psutil.Process(pid))
             engine.suspend()
         return self.expect(self.ask(script(WORDS), session_id=story.session_id), "complete").outcome
 
@@ -263,24 +283,99 @@ class Soak:
         return "left open"
 
     def restart(self, chance):
-        if self.begun > RESTARTS_UNTIL * self.turns or not self.restarting.acquire(blocking=False):
-            return "not now"
+        if self.begun > RESTARTS_UNTIL * self.turns:
+            return "too late"
         number, code = chance.choice([(signal.SIGKILL, "interrupted")] * 2 + [(signal.SIGTERM, "shutting_down")])
-        try:
+        with self.replica_down:
             doomed = self.ask(script(chance.choice([bash("sleep 600"), ENDLESS])), detach=True)
             self.reach(doomed, "session_start")
             time.sleep(chance.random() ** 2)
-            self.faults[code] = float("inf")
-            self.front.restart(doomed.server, number)
-            self.faults[code] = time.monotonic()
-        finally:
-            self.restarting.release()
-        for engine in self.frozen:  # or it would not see that its server has gone
-            with suppress(psutil.NoSuchProcess):
-                engine.resume()
-        doomed.hang_up()
+            self.restart_under(doomed, number, code)
         self.expect(self.rejoin(doomed), code)
         return code
+
+    def restart_under(self, exchange, signal_number, code):
+        self.faults[code] = float("inf")
+        self.front.restart(exchange.server, signal_number)
+        self.faults[code] = time.monotonic()
+        for engine in self.frozen_engines:  # a frozen one would not see that its server has gone
+            with suppress(psutil.NoSuchProcess):
+                engine.resume()
+        exchange.hang_up()
+
+    def begin_keyed(self, chance, step):
+        """Returns as the stream opens, which is a few milliseconds before `session_start`."""
+        session_id = self.new_conversation() if chance.random() < 0.3 else None
+        key, question = self.keyed(chance, step)
+        first = self.ask(question, key=key, session_id=session_id)
+        first.fields = {"key": key, "session_id": session_id}
+        assert self.status_of(first) == 200, first.body
+        return key, first
+
+    def again(self, first):
+        retried = self.ask(first.question, **first.fields)
+        retried.began = first.began
+        assert self.status_of(retried) == 200, retried.body
+        return retried
+
+    def paid(self, key):
+        calls = model_calls(self.lab)[key]
+        assert calls <= 1, f"{key} paid for {calls} model calls"
+        return bool(calls)
+
+    def kill_as_key_begins(self, chance):
+        if self.begun > RESTARTS_UNTIL * self.turns:
+            return "too late"
+        with self.replica_down:
+            key, doomed = self.begin_keyed(chance, SLOW)
+            with self.freezing(doomed.server):  # which holds the moment, while its engine may ask the model
+                time.sleep(chance.choice([0, 0.5, 0.5]))
+                self.restart_under(doomed, signal.SIGKILL, "interrupted")
+            story = self.again(doomed).story()
+        cost = "paid" if self.paid(key) else "free"
+        if story.outcome != "interrupted":
+            self.excuse(doomed, "disk_full")
+            self.excuse(doomed, "engine_failed")
+        assert story.outcome == "interrupted", story.ending
+        return f"interrupted {'after' if story.of('session_start') else 'before'} session_start, {cost}"
+
+    def freeze_as_key_begins(self, chance):
+        """The other replica joins its retry to it, and is not held up in other turns."""
+        with self.replica_down:
+            key, held = self.begin_keyed(chance, WORDS)
+            with self.freezing(held.server):
+                retried = self.again(held)
+                self.other_keyed_turn(chance)
+                time.sleep(LONG_FREEZE_SECONDS)
+            assert self.expect(held, "complete").events == self.expect(retried, "complete").events
+        assert self.paid(key)
+        return "complete"
+
+    def freeze_and_stop(self, chance):
+        with self.replica_down:
+            _, held = self.begin_keyed(chance, ENDLESS)
+            session_id = self.reach(held, "text_delta")
+            with self.freezing(held.server):
+                asked = time.monotonic()
+                answer = self.front.stop_turn(session_id)
+                waited = time.monotonic() - asked
+                self.other_keyed_turn(chance)
+            self.expect(held, "stopped")
+        assert answer.refusal() == (503, "busy") and waited < STOP_SECONDS, (answer.body, waited)
+        return "busy, then stopped"
+
+    def other_keyed_turn(self, chance):
+        _, exchange = self.begin_keyed(chance, WORDS)
+        self.expect(exchange, "complete")
+
+    @contextmanager
+    def freezing(self, server):
+        self.replica_woke = float("inf")
+        try:
+            with self.front.frozen(server):
+                yield
+        finally:
+            self.replica_woke = time.monotonic()
 
     def fill_disk(self, chance):
         if self.store is None:
