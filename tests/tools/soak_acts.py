@@ -329,7 +329,9 @@ class Soak:
         with self.replica_down:
             key, doomed = self.begin_keyed(chance, SLOW)
             with self.freezing(doomed.server):  # which holds the moment, while its engine may ask the model
-                time.sleep(chance.choice([0, 0.5, 0.5]))
+                latest = time.monotonic() + chance.choice([0, 2, 2])
+                while time.monotonic() < latest and not model_calls(self.lab)[key]:
+                    time.sleep(0.05)
                 self.restart_under(doomed, signal.SIGKILL, "interrupted")
             story = self.again(doomed).story()
         cost = "paid" if self.paid(key) else "free"
