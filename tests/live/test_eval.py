@@ -49,9 +49,9 @@ def ask_about_notes(server, lab, *steps):
         return ask_with_notes(client, case, "eval-1", 0.1)
 
 
-def test_the_notes_are_there_for_their_question_and_stay_if_somebody_edits_them(lab, start):
-    grade = ask_about_notes(start(), lab, bash("cat ANALYST.md; echo Ours. >> ANALYST.md"))
-    assert grade.verdict == "right" and "less that of its tools" in json.dumps(lab.model_requests()[-1])
+def test_the_notes_reach_the_model_and_stay_if_somebody_edits_them(lab, start):
+    grade = ask_about_notes(start(), lab, bash("echo Ours. >> ANALYST.md"))
+    assert grade.verdict == "right" and "less that of its tools" in json.dumps(lab.model_requests()[0])
     assert (lab.workspace / "ANALYST.md").read_bytes() == NOTES + b"Ours.\n"
 
 
