@@ -1080,7 +1080,12 @@ class Scheduler:
             return turned_away(question, Failure("busy"))
         mode = question.mode or ("approve" if yes_or_no else "auto")
         writer = self.record.add(RecordHead.of(question, mode, transcript_size))
-        turn = RunningTurn(self, question, yes_or_no, writer)
+        try:
+            turn = RunningTurn(self, question, yes_or_no, writer)
+        except Exception:
+            writer.end_anyhow([])
+            writer.close()
+            raise
         self.running[turn] = asyncio.create_task(self._run(turn))
         return turn.feed
 
@@ -1099,10 +1104,9 @@ class Scheduler:
         with refusing_as_disk_full():
             async with self.record.locked(session_id=session_id):
                 self._check_idle(found)
-                self.record.check_can_delete(session_id)  # first, so that a refusal loses nothing
-                if found.transcript:  # otherwise a transcript of that name is another workspace's
-                    await run_in_threadpool(self.transcripts.delete, session_id)
-                await self.record.delete(session_id)
+                async with self.record.deleting(session_id):
+                    if found.transcript:  # otherwise one of that name is another workspace's
+                        await run_in_threadpool(self.transcripts.delete, session_id)
         await self.pool.release(session_id)
         await run_in_threadpool(self.transcripts.remove_traces, session_id)
 
@@ -1134,7 +1138,8 @@ class Scheduler:
     async def stop_latest(self, session_id: str) -> Feed:
         """Stop the conversation's turn, on whichever replica it runs."""
         latest = await run_in_threadpool(self.record.latest, session_id)
-        feed = self.record.feed_of(latest) if latest and latest.running else None
+        with refusing_as_disk_full():
+            feed = self.record.feed_of(latest) if latest and latest.running else None
         if not (latest and latest.head and feed):
             raise Refusal("not_running", "That conversation has no turn running.")
         if any(turn.feed is feed for turn in self.running):
@@ -1576,7 +1581,9 @@ class Conversations:
     def latest_feed(self, session_id: str) -> Feed | None:
         latest = self._record.latest(session_id)
         exists = self._transcripts.exists(session_id) or awaits_its_transcript(latest)
-        return self._record.feed_of(latest) if latest and exists else None
+        with unless_unreadable():
+            return self._record.feed_of(latest) if latest and exists else None
+        return None
 
 
 def awaits_its_transcript(latest: RecordedTurn | None) -> bool:
@@ -1698,14 +1705,16 @@ def differences(before: Mapping[str, Version], now: Mapping[str, Version]) -> li
 
 MAX_CATALOGUE_CHARS = 7800  # 8,000, with the mark that translator.py puts round it
 MOST_FOLDERS = 200
-MOST_NAMES = 8000
+MOST_NAMES_AT_THE_TOP = 50_000  # where a crowd of exports must not hide the main tables
+MOST_NAMES = 8000  # below the top
 MOST_NAMES_IN_A_FOLDER = 5000
 MOST_FILES_OPENED = 200
 FEWEST_ALIKE = 5  # fewer, such as four quarters, are each worth a look
 TEXT_TABLES = (".csv", ".tsv", ".tab", ".psv", ".jsonl", ".ndjson", ".txt")
 START_BYTES = 8192
+NOT_ASCII = bytes(range(128, 256))
 FIRST_LINES = 5  # a title and a blank line may come before the header
-LONGEST_LINE = 2500
+LONGEST_LINE = 2500  # characters
 DIGITS = re.compile("[0-9]+")
 CATALOGUE_HEADING = (
     "These are the files in your working folder, less dotted names, links and the results in out/. "
@@ -1718,7 +1727,8 @@ LEFT_OUT = "There is more than fits here: some files or lines are left out."
 def catalogue_of(view: CommandView) -> str:
     paths, saw_all = nearest_files(view)
     groups = alike(paths)
-    entries = [entry for group in groups[:MOST_FILES_OPENED] if (entry := entry_for(group, view))]
+    described = (entry_for(group, view, saw_all=saw_all) for group in groups[:MOST_FILES_OPENED])
+    entries = list(filter(None, described))
     shown = within(entries, MAX_CATALOGUE_CHARS - len(CATALOGUE_HEADING) - len(LEFT_OUT) - 2)
     lines = [CATALOGUE_HEADING, *(line for entry in shown for line in entry)]
     if not saw_all or len(groups) > MOST_FILES_OPENED or shown != entries:
@@ -1735,23 +1745,16 @@ def nearest_files(view: CommandView) -> tuple[list[str], bool]:
     names_left = MOST_NAMES
     saw_all = True
     for folder in islice(folders, MOST_FOLDERS):  # the list grows as we go
-        most = min(names_left, MOST_NAMES_IN_A_FOLDER)
+        most = min(names_left, MOST_NAMES_IN_A_FOLDER) if folder else MOST_NAMES_AT_THE_TOP
         with unless_unreadable():
-            entries = view.entries(folder, most)
-            names_left -= len(entries)
-            saw_all &= len(entries) < most
-            for name, is_folder in sorted(entries):
-                if name.startswith(".") or (not folder and is_not_an_input(name, is_folder)):
-                    continue
-                if is_folder:
-                    folders.append(f"{folder}{name}/")
-                else:
-                    paths.append(folder + name)
-    return paths, saw_all and len(folders) <= MOST_FOLDERS
-
-
-def is_not_an_input(top_name: str, is_folder: bool) -> bool:
-    return top_name == "out" if is_folder else is_notes(top_name)
+            files, subfolders = view.names_in(folder, most)
+            count = len(files) + len(subfolders)
+            names_left -= count if folder else 0
+            saw_all &= count < most
+            paths += [folder + name for name in files if name[0] != "."]
+            folders += [f"{folder}{name}/" for name in subfolders if name[0] != "."]
+    inputs = [path for path in paths if not is_notes(path)]
+    return inputs, saw_all and len(folders) <= MOST_FOLDERS
 
 
 def alike(paths: list[str]) -> list[list[str]]:
@@ -1761,11 +1764,12 @@ def alike(paths: list[str]) -> list[list[str]]:
         by_shape.setdefault(DIGITS.sub("0", path), []).append(path)
     groups = []
     for group in by_shape.values():
+        group.sort(key=len)  # so that 9 comes before 10
         groups += [group] if len(group) >= FEWEST_ALIKE else [[path] for path in group]
     return groups
 
 
-def entry_for(group: list[str], view: CommandView) -> list[str]:
+def entry_for(group: list[str], view: CommandView, *, saw_all: bool) -> list[str]:
     """A heading, and then the first lines of the group's first file."""
     last = group[-1]
     length = START_BYTES if last.lower().endswith(TEXT_TABLES) else 0
@@ -1775,7 +1779,9 @@ def entry_for(group: list[str], view: CommandView) -> list[str]:
     else:
         return []
     heading = f"{quoted(first)} {in_units(start.size)}"
-    if last != first:
+    if last != first and not saw_all:
+        heading += f", one of at least {len(group)} files whose names differ only in digits"
+    elif last != first:
         heading += f", the first of {len(group)} files whose names differ only in digits"
         if last_start := view.start_of(last, length):
             heading += f"; the last is {quoted(last)}"
@@ -1788,7 +1794,8 @@ def first_lines(start: FileStart) -> list[str]:
     shown = []
     for line in start.data.splitlines(keepends=True)[:FIRST_LINES]:
         is_whole = line.endswith((b"\n", b"\r")) or len(start.data) == start.size
-        text = line.rstrip(b"\r\n")
+        # The end of what was read may be half of a character.
+        text = os.fsdecode(line.rstrip(b"\r\n" if is_whole else NOT_ASCII))
         note = "" if is_whole and len(text) <= LONGEST_LINE else " (cut)"
         shown.append(f"  {quoted(text[:LONGEST_LINE])}{note}")
     return shown
@@ -1860,8 +1867,8 @@ class Notes:
             if os.path.lexists(self._root / usual):
                 return usual
         with unless_unreadable():
-            names = (name for name, _ in view.entries("", MOST_NAMES_IN_A_FOLDER))
-            return min(filter(is_notes, names), default=None)
+            files, _ = view.names_in("", MOST_NAMES_IN_A_FOLDER)
+            return min(filter(is_notes, files), default=None)
         return None
 
     def _order_to_read(self, name: str, cause: str) -> str:
@@ -1966,7 +1973,7 @@ class Record:
             return turn
         # If it is running, it has another name to be read by.
         running = (each for each in self.running() if each.session_id == session_id)
-        return replace(next(running, RecordedTurn(path)), path=path)
+        return next(running, RecordedTurn(path))
 
     async def latest_once_settled(self, session_id: str) -> RecordedTurn | None:
         """A turn that is only putting its engine away does not make its conversation busy."""
@@ -2016,22 +2023,24 @@ class Record:
     def request_stop(self, head: RecordHead) -> None:
         stop_marker(self._folder(), head).touch()
 
-    def check_can_delete(self, session_id: str) -> None:
-        for folder in (self._folder() / name for name in ("", "keys", session_id)):
-            if folder.exists() and not os.access(folder, os.W_OK):
-                raise OSError(errno.EROFS, "A folder of the record is read-only")
-
-    async def delete(self, session_id: str) -> None:
-        """Under the conversation's lock."""
+    @asynccontextmanager
+    async def deleting(self, session_id: str) -> AsyncIterator[None]:
+        """Under its lock. All that could refuse comes before the block, and the deletion after."""
         folder = self._folder()
+        for part in (folder, folder / "keys", folder / session_id):
+            if part.exists() and not os.access(part, os.W_OK):
+                raise OSError(errno.EROFS, "A folder of the record is read-only")
         turns = await run_in_threadpool(self.turns, session_id)
-        for head in filter(None, (turn.head for turn in turns)):
-            (folder / "running" / head.id).unlink(missing_ok=True)
-            if head.key and os.path.exists(folder / "keys" / head.key):
-                async with self.locked(key=head.key):
-                    holder = RecordedTurn.read(folder / "keys" / head.key)
-                    if holder and holder.head == head:  # a later turn may have the key by now
-                        holder.path.unlink()
+        heads = [turn.head for turn in turns if turn.head]
+        keys = {head.key for head in heads if head.key and (folder / "keys" / head.key).exists()}
+        async with AsyncExitStack() as held:
+            for key in sorted(keys):
+                await held.enter_async_context(self.locked(key=key))
+            yield
+            for holder in (RecordedTurn.read(folder / "keys" / key) for key in keys):
+                if holder and holder.head in heads:  # a later turn may have the key by now
+                    holder.path.unlink()
+        remove_files(*(folder / "running" / head.id for head in heads))
         with suppress(FileNotFoundError):
             await run_in_threadpool(shutil.rmtree, folder / session_id)
 
@@ -2054,9 +2063,10 @@ class Record:
 
     def _remove_leftovers(self) -> None:
         for path in older_than(SWEEP_SECONDS, self._folder() / "running", "*"):
-            # A frozen replica still needs its turn's file, the stop beside it, and any lock.
             turn = RecordedTurn.read(path.with_suffix(""))
-            if path.suffix != ".lock" and not (turn and turn.running):
+            if turn and turn.running:  # its replica is frozen, and will need it or its stop
+                os.utime(path)  # so that its key outlasts a kill
+            elif path.suffix != ".lock":
                 remove_files(path)
         for path in older_than(SWEEP_SECONDS, self._folder(), f"{REHEARSAL}*"):
             shutil.rmtree(path, ignore_errors=True)
@@ -2373,7 +2383,7 @@ class FileFeed(Feed):
 
     @classmethod
     def open(cls, path: Path, head: RecordHead) -> FileFeed | None:
-        with unless_unreadable(), path.open("rb") as file:
+        with suppress(FileNotFoundError), path.open("rb") as file:
             if RecordHead.parse(file.readline()) == head:
                 return cls(head, os.dup(file.fileno()), file.tell())
         return None
@@ -2540,6 +2550,7 @@ class Workspace:
     """The agent's folder as clients see it: regular files, with no dotted part and no way out."""
 
     def __init__(self, root: Path) -> None:
+        self.results = root / "out"  # it has a folder for each conversation
         self._root = root
         self._watchers: set[Artifacts] = set()
         # One thread each, because more would crowd the event loop off the interpreter.
@@ -2809,22 +2820,25 @@ class FileStart(NamedTuple):
 
 
 class CommandView:
-    """The workspace at one moment, less links and what a confined command could not read.
+    """The workspace at one moment, less links, results and what a confined command cannot read.
 
     The server has no wall, so what it reads for the model goes through this.
     """
 
     def __init__(self, workspace: Workspace, private: list[str]) -> None:
         self._workspace = workspace
-        self._private = [os.stat(path) for path in private if os.path.exists(path)]
+        hidden = (*private, str(workspace.results))  # by identity, since either may be a link
+        self._private = [os.stat(path) for path in hidden if os.path.exists(path)]
 
-    def entries(self, folder: str, most: int) -> list[tuple[str, bool]]:
-        """Each name, and whether it is a folder's."""
+    def names_in(self, folder: str, most: int) -> tuple[list[str], list[str]]:
+        """Those of its files and links, and those of its folders, each sorted."""
+        files: list[str] = []
+        folders: list[str] = []
         with self._workspace.opened(Path(folder)) as descriptor, os.scandir(descriptor) as entries:
             self._check(os.fstat(descriptor))
-            return [
-                (each.name, each.is_dir(follow_symlinks=False)) for each in islice(entries, most)
-            ]
+            for entry in islice(entries, most):
+                (folders if entry.is_dir(follow_symlinks=False) else files).append(entry.name)
+        return sorted(files), sorted(folders)
 
     def start_of(self, path: str, length: int) -> FileStart | None:
         """None unless it is a regular file that may be read."""
@@ -2845,10 +2859,12 @@ class CommandView:
 
 def mode_allows_reading(status: os.stat_result) -> bool:
     """A server that runs as root reads through any mode, and its confined commands do not."""
+    needed = os.R_OK | os.X_OK if stat.S_ISDIR(status.st_mode) else os.R_OK
     if status.st_uid == os.getuid():
-        return bool(status.st_mode & stat.S_IRUSR)
-    in_group = status.st_gid in (os.getgid(), *os.getgroups())
-    return bool(status.st_mode & (stat.S_IRGRP if in_group else stat.S_IROTH))
+        needed <<= 6
+    elif status.st_gid in (os.getgid(), *os.getgroups()):
+        needed <<= 3
+    return status.st_mode & needed == needed
 
 
 # --- Plumbing ---

@@ -695,6 +695,9 @@ def too_deep(value: object, levels: int = MAX_NESTING) -> bool:
 ROUNDED_FROM = 2**53
 FLOAT_DIGITS = 15  # a float keeps this many exactly
 TEXT_RULES = ("const", "enum", "maxLength", "minLength", "pattern")
+NAMED_SCHEMAS = ("$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties")
+# A $ref to anything but the top or a whole definition.
+REFERENCE_ELSEWHERE = re.compile(r'"\$ref": "(?!#"|#/(\$defs|definitions)/[^/"]+")')
 DIGITS_LOST = (
     "The answer has an integer past 2^53, and the engine has rounded it. "
     "Ask again, or make that field a string."
@@ -790,7 +793,7 @@ class Place(NamedTuple):
 
     def _rules(self) -> Iterator[tuple[str, Any]]:
         """All the schema's keywords but those of other fields, which a $ref can bring back."""
-        names = None if "/properties/" in json.dumps(self.schema) else self.names
+        names = None if REFERENCE_ELSEWHERE.search(json.dumps(self.schema)) else self.names
         return rules_in(self.schema, names)
 
 
@@ -803,6 +806,8 @@ def rules_in(part: object, names: tuple[str, ...] | None) -> Iterator[tuple[str,
             if keyword == "properties" and isinstance(value, dict):
                 fields = [value[name] for name in value if names is None or name in names]
                 yield from rules_in(fields, names)
+            elif keyword in NAMED_SCHEMAS and isinstance(value, dict):
+                yield from rules_in(list(value.values()), names)
             elif keyword in ("enum", "const", "type") or not isinstance(value, list | dict):
                 yield keyword, value
             else:
@@ -1272,6 +1277,7 @@ class Pool:
         self._closing: set[asyncio.Task[None]] = set()
         self._turn_ended = asyncio.Event()
         self._last_turn_began = 0.0
+        self._start_is_in_doubt = False  # until a blank engine has been tried
         # If a burst's engines all started at once, none would be ready until nearly all were.
         self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
 
@@ -1352,12 +1358,14 @@ class Pool:
         try:
             async with self._starts:
                 await engine.start()
-        except Exception:
-            # Otherwise one conversation or one schema may be to blame, and not the server.
+        except Exception as error:
             if engine.blank and engine.start_options == DEFAULT_START:
                 self.problem = CANNOT_START
+            elif isinstance(error, ENGINE_ERRORS):
+                self._start_is_in_doubt = True  # one conversation or one schema may be to blame
             raise
         self.problem = None
+        self._start_is_in_doubt = False
 
     def why_none_could_start(self) -> Failure | None:
         """The causes that show without starting an engine. Warm ones may still be serving."""
@@ -1466,7 +1474,7 @@ class Pool:
             engine = next(iter(self._idle))
             del self._idle[engine]
             return engine
-        wanted = blanks < self._warm or self.problem is not None
+        wanted = blanks < self._warm or self.problem is not None or self._start_is_in_doubt
         in_a_lull = time.monotonic() - self._last_turn_began > LULL_SECONDS
         none_starting = all(engine.started for engine in self._all)
         if wanted and in_a_lull and none_starting and self._config.workspace.is_dir():
@@ -2156,7 +2164,9 @@ class Transcripts:
         """What else names a deleted conversation, once its engine has gone."""
         config = config_dir()
         shutil.rmtree(config / "session-env" / session_id, ignore_errors=True)
-        for path in (config / ENGINE_FILE, *config.glob(f"backups/{ENGINE_FILE}*")):
+        copies = config.glob(f"backups/{ENGINE_FILE}*")
+        live_engines = config.glob("sessions/*.json")  # another replica's may still be in it
+        for path in (config / ENGINE_FILE, *copies, *live_engines):
             # In place and at the same length, since an engine may be reading or replacing it.
             with suppress(OSError), path.open("r+b") as file:
                 for named in re.finditer(session_id.encode(), file.read()):
@@ -2251,7 +2261,8 @@ def engine_file_damage() -> str | None:
     path = (config_dir() if has_own_folder else Path.home()) / ENGINE_FILE
     try:
         with suppress(OSError):
-            json.loads(path.read_bytes() or b"{}")  # the engine mends an empty one
+            # As the engine reads it, which also mends an empty one.
+            json.loads(path.read_text("utf-8-sig", errors="replace") or "{}")
     except ValueError:
         place = "CLAUDE_CONFIG_DIR" if has_own_folder else "the server's home folder"
         return f"{ENGINE_FILE} in {place} is damaged, so no engine can start. Remove or restore it."

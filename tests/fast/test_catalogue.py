@@ -66,7 +66,7 @@ def test_a_line_that_is_cut_says_so(tmp_path):
     assert entries(tmp_path)[1:] == [f'  "{"x" * service.LONGEST_LINE}" (cut)', '  "h" (cut)']
 
 
-@pytest.mark.parametrize("limit", ["MOST_FOLDERS", "MOST_NAMES", "MOST_NAMES_IN_A_FOLDER", "MOST_FILES_OPENED"])
+@pytest.mark.parametrize("limit", ["MOST_FOLDERS", "MOST_NAMES", "MOST_NAMES_AT_THE_TOP", "MOST_FILES_OPENED"])
 def test_each_bound_on_its_work_is_told(tmp_path, monkeypatch, limit):
     for folder in "abcd":
         put(tmp_path / folder / "file", "")
@@ -80,14 +80,37 @@ def test_it_shows_nothing_that_a_client_or_a_confined_command_could_not_have(tmp
     workspace = tmp_path / "workspace"
     for name in ("key.txt", "keys/a.csv", ".a/b.csv", ".c.csv", "out/id/d.csv", "shut.csv", "shut/e.csv", "../f.csv"):
         put(workspace / name, "hush")
-    for name in ("shut.csv", "shut"):
-        (workspace / name).chmod(0o100)
+    put(workspace / "listed only/g.csv", "hush")
+    for name, mode in {"shut.csv": 0o100, "shut": 0o100, "listed only": 0o600}.items():
+        (workspace / name).chmod(mode)
     (workspace / "link.csv").symlink_to("../f.csv")
     (workspace / "up").symlink_to("..")
     os.link(workspace / "key.txt", workspace / "other name.txt")
     os.mkfifo(workspace / "pipe.csv")
     assert entries(workspace, workspace / "key.txt", workspace / "keys") == ["There are none."]
-    (workspace / "shut").chmod(0o700)
+    for name in ("shut", "listed only"):
+        (workspace / name).chmod(0o700)
+
+
+def test_results_are_left_out_when_their_folder_is_a_link(tmp_path):
+    put(tmp_path / "results/id/a.csv", "hush")
+    (tmp_path / "out").symlink_to("results")
+    assert entries(tmp_path) == ["There are none."]
+
+
+def test_a_group_is_in_the_order_of_its_numbers_and_claims_no_end_that_was_not_seen(tmp_path, monkeypatch):
+    for month in range(1, 13):
+        put(tmp_path / f"a/m{month}.pdf", "")
+    assert entries(tmp_path)[0].startswith('"a/m1.pdf"') and entries(tmp_path)[0].endswith('last is "a/m12.pdf"')
+    monkeypatch.setattr(service, "MOST_NAMES_IN_A_FOLDER", 8)
+    assert "at least 8" in entries(tmp_path)[0] and "last" not in entries(tmp_path)[0]
+
+
+def test_a_line_is_measured_and_cut_in_characters(tmp_path):
+    header = ",".join(["я" * 40] * 50)
+    put(tmp_path / "a.csv", f"{header}\n{'я,' * 3000}")
+    _, first, second = entries(tmp_path)
+    assert first == f'  "{header}"' and second.endswith("(cut)") and "\\x" not in second
 
 
 @given(st.binary() | st.text().map(str.encode))

@@ -26,6 +26,8 @@ def output(rules, kept, written, **more):
         ({"not": {"multipleOf": 3}}, ODD),
         ({"anyOf": [{"type": "null"}, {"maximum": EDGE}]}, ODD),
         ({"$ref": "#/properties/other"}, ODD),
+        ({"$ref": "#even"}, ODD),
+        ({"$ref": "#/$defs/type", "$defs": {"type": {"multipleOf": 2}}}, ODD),
     ],
 )
 def test_digits_that_may_break_the_schema_are_refused(rules, written):

@@ -140,7 +140,7 @@ async def test_an_unreadable_latest_turn_makes_its_conversation_busy_only_while_
     damage(path)
     with pytest.raises(Refusal, match="session_busy"):
         await other.begin(question(session_id=SESSION))
-    answer(one)
+    assert (await story(await other.stop_latest(SESSION))).outcome == "stopped"
     await feed.ended()
     assert (await finished(other, session_id=SESSION)).outcome == "complete"
 
@@ -178,6 +178,33 @@ async def test_a_key_that_cannot_be_read_is_not_taken_for_free(replica):
     path.unlink()
     path.symlink_to(path.name)
     assert ((await story(await turns.begin(question("key")))).outcome, turns.pool.jobs) == ("disk_full", [])
+
+
+async def test_nor_is_one_whose_events_cannot(replica, monkeypatch):
+    await finished(replica(), "key")
+    turns = replica()
+    monkeypatch.setattr("os.dup", Mock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
+    turns.pool.play(INIT, result())
+    assert ((await story(await turns.begin(question("key")))).outcome, turns.pool.jobs) == ("disk_full", [])
+
+
+async def test_a_deletion_that_cannot_have_a_key_loses_nothing(replica, monkeypatch):
+    monkeypatch.setattr(service, "LOCK_SECONDS", 0.05)
+    turns = replica()
+    await finished(turns, "key")
+    async with replica().record.locked(key=service.sha256_of("key")):
+        with pytest.raises(Refusal, match="busy"):
+            await turns.delete(SESSION)
+    assert not turns.transcripts.delete.called and outcomes(turns) == ["complete"]
+
+
+async def test_a_turn_that_cannot_be_set_up_leaves_its_conversation_free(replica, monkeypatch):
+    await finished(replica())
+    with monkeypatch.context() as patch:
+        patch.setattr(service, "TurnStats", Mock(side_effect=KeyError("bug")))
+        with pytest.raises(KeyError):
+            await replica().begin(question(session_id=SESSION))
+    assert outcomes(replica()) == ["complete", "engine_failed"]
 
 
 async def test_a_quoted_key_is_the_bare_one_and_finds_what_version_0_3_kept_in_quotes(replica):
@@ -365,6 +392,7 @@ async def test_the_sweep_takes_old_keys_and_leftovers_but_nothing_in_use(replica
     for turn in turns.running:
         turn._writer.check_in = lambda: False  # as if it were frozen
     await turns.record.remove_what_is_old()
+    assert (folder / "running" / turn_id).stat().st_mtime > 0  # so that its key would outlast a kill
     assert set(os.listdir(folder / "running")) == {turn_id, f"{turn_id}.stop", "held.lock"}
     assert set(os.listdir(folder / "keys")) == {service.sha256_of("recent"), service.sha256_of("running")}
     assert not (folder / "rehearsal0").exists()

@@ -104,7 +104,8 @@ async def test_a_crowd_of_readers_is_woken_less_often(monkeypatch):
 
 async def test_a_conversation_runs_one_turn_at_a_time(turns, pool):
     asked = question(session_id="00000000-0000-4000-8000-000000000000")
-    first, second = await asyncio.gather(turns.begin(asked), turns.begin(asked), return_exceptions=True)
+    both = await asyncio.gather(turns.begin(asked), turns.begin(asked), return_exceptions=True)
+    first, second = sorted(both, key=lambda each: isinstance(each, Refusal))
     assert isinstance(second, Refusal) and second.code == "session_busy"
     await turns.shut_down(0)
     assert (await story(first)).outcome == "shutting_down"

@@ -47,6 +47,14 @@ def test_a_damaged_engine_file_is_named_until_it_is_emptied(lab, start):
     assert server.health()["problem"] is None
 
 
+def test_a_follow_up_whose_engine_cannot_start_makes_health_try_one(lab, start):
+    server = start(ANALYST_WARM_ENGINES=0, patch={"translator.engine_options": "broken_while_flagged"})
+    session_id = server.chat(FINE).session_id
+    (lab.root / "broken").touch()
+    assert server.chat(FINE, session_id=session_id).outcome == "engine_failed"
+    assert "cannot start" in eventually(lambda: server.health()["problem"])
+
+
 def test_health_knows_that_there_are_no_inodes(lab, start):
     (lab.root / "config").mkdir()
     if not (command := lab.after_mount(f"mount -t tmpfs -o nr_inodes=40 none {lab.root}/config")):
