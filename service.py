@@ -123,7 +123,7 @@ from translator import (
 )
 
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # --- The routes ---
 # A handler reads the request, calls one of the parts below, and shapes the response. To refuse, it
@@ -163,6 +163,7 @@ def parts_of(request: Request) -> Parts:
 
 # --- Settings ---
 # A new one is a field of `Settings`, with one of the parsers above it, and a row in docs/deploy.md.
+# If an engine needs it, `engine_config` copies it to translator.py's `EngineConfig`.
 
 WALLS = ("bubblewrap", "landlock")  # the stronger first
 SECRETS_FROM_FILES = ("ANALYST_TOKEN", "ANTHROPIC_API_KEY")
@@ -376,10 +377,10 @@ class Refusal(Exception):
         return response
 
 
-def status_of(ending: Ending, *, began: bool) -> int:
+def status_of(ending: Ending, *, has_begun: bool) -> int:
     if ending["type"] == "complete":
         return 200
-    if began or ending["code"] in ("stopped", "interrupted"):
+    if has_begun or ending["code"] in ("stopped", "interrupted"):
         return 424  # never a 5xx, on which proxies and `curl --retry` would pay for it again
     if ending["code"] in ("stale_approval", "bad_schema"):  # the request is to blame
         return STATUSES[ending["code"]]
@@ -450,7 +451,7 @@ async def response_for(question: Question, feed: Feed) -> Response:
         if feed.start:
             return json_response(feed.start, 202)
     ending = await feed.ended()
-    return json_response(ending, status_of(ending, began=feed.start is not None))
+    return json_response(ending, status_of(ending, has_begun=feed.start is not None))
 
 
 def event_stream(frames: AsyncIterator[bytes]) -> Response:
@@ -713,7 +714,7 @@ async def rejoin(request: Request) -> Response:
     last_id = request.headers.get("last-event-id", "")
     if last_id == feed.ending_id:
         return Response(status_code=204)  # only on this does an EventSource stop reconnecting
-    return event_stream(feed.read(feed.place_of(last_id), ids=True))
+    return event_stream(feed.read(feed.frames_up_to(last_id), ids=True))
 
 
 async def stop_turn(request: Request) -> Response:
@@ -929,7 +930,7 @@ def names_version(tags: set[str], version: Version | None) -> bool:
 
 def workspace_of(request: Request) -> Workspace:
     workspace = parts_of(request).workspace
-    if missing := workspace.problem():
+    if missing := workspace.why_missing():
         raise Refusal("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
     return workspace
 
@@ -1031,13 +1032,13 @@ class Scheduler:
     async def begin(self, question: Question) -> Feed:
         """The feed of a new turn or, for a retry, of the one that its key began."""
         self._check_budget(question)
-        key = sha256_of(question.key) if question.key else None
+        key_digest = sha256_of(question.key) if question.key else None
         try:
             if earlier := await self._earlier_try(question):
                 return earlier
             found = await self._look_up(question.session_id) if question.session_id else None
             # No other request for that conversation or key is in this block, on any replica.
-            async with self.record.locked(session_id=question.session_id, key=key):
+            async with self.record.locked(session_id=question.session_id, key_digest=key_digest):
                 return await self._earlier_try(question) or self._enqueue(question, found)
         except OSError as error:
             if error.errno in OUT_OF_DESCRIPTORS:
@@ -1060,7 +1061,7 @@ class Scheduler:
     async def _look_up(self, session_id: str) -> Snapshot:
         latest = await self.record.latest_once_settled(session_id)
         transcript = await self.pool.look_up(session_id)
-        problem = None if transcript else await asyncio.to_thread(self.problem)
+        problem = None if transcript else await asyncio.to_thread(self.find_problem)
         return Snapshot(session_id, latest, transcript, problem)
 
     def _enqueue(self, question: Question, found: Snapshot | None) -> Feed:
@@ -1150,9 +1151,9 @@ class Scheduler:
         return feed
 
     async def health(self) -> dict[str, object]:
-        problem = await run_in_threadpool(self._any_problem)
+        problem = await run_in_threadpool(self._find_any_problem)
         return {
-            "problem": problem.message if problem else self.pool.problem,
+            "problem": problem.message if problem else self.pool.start_problem,
             "running": sum(turn.feed.admitted for turn in self.running),
             "waiting": sum(not turn.feed.admitted for turn in self.running),
             "idle": self.pool.idle_count,
@@ -1160,12 +1161,12 @@ class Scheduler:
             "confinement": self.pool.wall_name,
         }
 
-    def _any_problem(self) -> Failure | None:
-        return self.problem(with_a_key=True) or self.pool.why_none_could_start()
+    def _find_any_problem(self) -> Failure | None:
+        return self.find_problem(with_a_key=True) or self.pool.why_none_could_start()
 
-    def problem(self, *, with_a_key: bool = False) -> Failure | None:
+    def find_problem(self, *, with_a_key: bool = False) -> Failure | None:
         """What would fail a turn just now. It finds out by storing what a turn stores."""
-        if missing := self.workspace.problem():
+        if missing := self.workspace.why_missing():
             return Failure("workspace_missing", missing)
         try:
             with self.record.rehearsal(with_a_key=with_a_key):
@@ -1183,7 +1184,7 @@ class Scheduler:
 
     async def explain(self, failure: Failure) -> Failure:
         """An engine also fails when its folder goes, or a signal reaches our process group."""
-        cause = await asyncio.to_thread(self._any_problem)
+        cause = await asyncio.to_thread(self._find_any_problem)
         if self._closing:
             cause = Failure("shutting_down")
         return Failure(cause.code, cause.message, failure.detail) if cause else failure
@@ -1268,7 +1269,7 @@ class RunningTurn:
             await scheduler.slots.acquire()
         try:
             self._stats.left_queue()
-            problem = await asyncio.to_thread(scheduler.problem)
+            problem = await asyncio.to_thread(scheduler.find_problem)
             if self._job.yes_or_no and not problem:
                 scheduler.approvals.spend(self._job.yes_or_no)
             self._writer.admit()  # even with a problem, which a stream gets as an event
@@ -1423,7 +1424,8 @@ class Feed:
         self.admitted = False  # the turn left the queue with a slot
         self.start: SessionStart | None = None
         self.ending: Ending | None = None
-        # Not numbered, since a killed server's client may have had more events than the disk has.
+        # After a kill, a client may have had more events than the disk has. So the ending has no
+        # number, which could be that of an event that the client has seen.
         self.ending_id = f"{turn_id}-end"
         self.is_broken = False  # its file could not be read, so it is of no use to a new reader
         self._turn_id = turn_id
@@ -1447,11 +1449,11 @@ class Feed:
             self.start = event
         self._changed.set()
 
-    async def read(self, place: int = 0, *, ids: bool = False) -> AsyncIterator[bytes]:
-        """The frames after the first `place`, in batches, to the ending."""
+    async def read(self, frames_read: int = 0, *, ids: bool = False) -> AsyncIterator[bytes]:
+        """The frames after the first `frames_read`, in batches, to the ending."""
 
         def has_unread() -> bool:
-            return self.count > place
+            return self.count > frames_read
 
         def with_id(event_id: str, data: bytes | bytearray) -> bytes:
             return (f"id: {event_id}\n".encode() if ids else b"") + data
@@ -1460,8 +1462,8 @@ class Feed:
         try:
             while True:
                 await self.until(has_unread)
-                numbers = range(place + 1, min(self.count, place + BATCH_FRAMES) + 1)
-                place += len(numbers)
+                numbers = range(frames_read + 1, min(self.count, frames_read + BATCH_FRAMES) + 1)
+                frames_read += len(numbers)
                 batch = b"".join(with_id(f"{self._turn_id}-{n}", self._frame(n)) for n in numbers)
                 if self.ending and not has_unread():
                     yield batch + with_id(self.ending_id, frame(self.ending))
@@ -1476,7 +1478,7 @@ class Feed:
     def _frame(self, number: int) -> bytearray:
         return self._frames[self._ends[number - 1] : self._ends[number]]
 
-    def place_of(self, event_id: str) -> int:
+    def frames_up_to(self, event_id: str) -> int:
         """How many frames a reader has had. An id of another turn says nothing of this one."""
         found = re.fullmatch(self._turn_id + "-([0-9]{1,12})", event_id)
         return int(found[1]) if found else 0
@@ -1904,12 +1906,15 @@ def read_notes(start: FileStart | None) -> str:
 # --- The record ---
 # Every turn is a file, which all replicas can read. It has up to three names, which are hard links:
 #
-#   running/<turn id>      while it runs; beside it, <turn id>.stop asks for it to be stopped
+#   running/<turn id>      while it runs
 #   <session id>/<number>  its place in its conversation, from 1
 #   keys/<digest of key>   for retries
 #
 # Its writer holds a lock on it, and the kernel frees that if the writer dies. So a locked file is a
 # running turn, and a free one with no ending was interrupted (`missing_ending`).
+#
+# running/<turn id>.stop asks for a turn to be stopped. Its own server makes that file too as it
+# stops the turn, so that a follow-up waits and is not refused.
 #
 # Whoever gives a turn a key or a place in an existing conversation, or takes one away, holds
 # running/<session id or digest>.lock. So a frozen replica holds up no other conversation or key.
@@ -1941,17 +1946,16 @@ class Record:
 
     @asynccontextmanager
     async def locked(
-        self, *, session_id: str | None = None, key: str | None = None
+        self, *, session_id: str | None = None, key_digest: str | None = None
     ) -> AsyncIterator[None]:
-        """`key` is a digest."""
         async with AsyncExitStack() as held:
-            if session_id or key:
+            if session_id or key_digest:
                 folder = self._folder()
                 # Version 0.3 takes this one alone, for everything, and may be running beside us.
                 lock = create_file(folder / "lock")
                 held.callback(os.close, lock)
                 await take_lock(lock, RECORD_BUSY, fcntl.LOCK_SH)
-                for name in filter(None, (session_id, key)):
+                for name in filter(None, (session_id, key_digest)):
                     await held.enter_async_context(lock_file(folder / "running" / f"{name}.lock"))
             yield
 
@@ -1977,10 +1981,11 @@ class Record:
 
     async def latest_once_settled(self, session_id: str) -> RecordedTurn | None:
         """A turn that is only putting its engine away does not make its conversation busy."""
-        began = time.monotonic()
+        waiting_since = time.monotonic()
         while (latest := await asyncio.to_thread(self.latest, session_id)) and latest.running:
             stopping = latest.head and stop_marker(self._folder(), latest.head).exists()
-            if time.monotonic() - began > (STOPPING_SECONDS if stopping else HANDOVER_SECONDS):
+            patience = STOPPING_SECONDS if stopping else HANDOVER_SECONDS
+            if time.monotonic() - waiting_since > patience:
                 return latest
             await asyncio.sleep(LOCK_POLL_SECONDS)
         if latest and latest.ending and latest.ending.get("code") == "interrupted":
@@ -2035,7 +2040,7 @@ class Record:
         keys = {head.key for head in heads if head.key and (folder / "keys" / head.key).exists()}
         async with AsyncExitStack() as held:
             for key in sorted(keys):
-                await held.enter_async_context(self.locked(key=key))
+                await held.enter_async_context(self.locked(key_digest=key))
             yield
             for holder in (RecordedTurn.read(folder / "keys" / key) for key in keys):
                 if holder and holder.head in heads:  # a later turn may have the key by now
@@ -2056,7 +2061,7 @@ class Record:
         keys = self._folder() / "keys"
         for path in await run_in_threadpool(older_than, self._key_seconds, keys, "*"):
             with suppress(Refusal):
-                async with self.locked(key=path.name):
+                async with self.locked(key_digest=path.name):
                     turn = await run_in_threadpool(RecordedTurn.read, path)
                     if turn and not self._holds_its_key(turn):
                         remove_files(path)
@@ -2137,7 +2142,7 @@ NEEDS_NEW_KEY = "This ending is kept for its Idempotency-Key, so another try nee
 
 @dataclass(frozen=True)
 class RecordHead:
-    """What was asked."""
+    """What was asked. The fields' names are stored, so they cannot change."""
 
     id: str
     session_id: str | None  # None in a new conversation, whose id is in its session_start
@@ -2145,7 +2150,7 @@ class RecordHead:
     mode: Mode
     began: float  # when it joined the queue
     transcript_size: int  # before the turn, which places it in the conversation's history
-    key: str | None  # a digest
+    key: str | None  # its digest
     fingerprint: str | None
 
     @classmethod
@@ -2209,8 +2214,8 @@ class RecordWriter:
             self.close()
             raise
 
-    def _take_key(self, key: str) -> None:
-        name = self._record_folder / "keys" / key
+    def _take_key(self, key_digest: str) -> None:
+        name = self._record_folder / "keys" / key_digest
         name.parent.mkdir(exist_ok=True)
         name.unlink(missing_ok=True)  # a turn's that no longer holds it
         os.link(self._path, name)
@@ -2230,7 +2235,7 @@ class RecordWriter:
         return self._place is not None
 
     def admit(self) -> None:
-        """The turn goes no further unless this is on disk, since it is what keeps the key."""
+        """This must be on disk before the model is asked, or a retry after a kill pays again."""
         self._unwritten += line_of(ADMITTED)
         self.feed.admit()
         try:
@@ -2244,8 +2249,8 @@ class RecordWriter:
 
     def end(self, last_event: Progress | None, ending: Ending, if_not_stored: Ending) -> Ending:
         """Gives the ending that the readers get, which is the one that the record will give."""
-        began = self.feed.start is not None
-        ending = self.head.with_advice(ending, keeps_its_key=began)
+        has_begun = self.feed.start is not None
+        ending = self.head.with_advice(ending, keeps_its_key=has_begun)
         last_lines = (line_of(last_event) if last_event else b"") + line_of(ending)
         if self._write_all_or_none(last_lines):
             if last_event:
@@ -2254,7 +2259,7 @@ class RecordWriter:
             with suppress(OSError):
                 os.fchmod(self._descriptor, ENDING_LOST)
             if ending.get("code") != "disk_full":
-                ending = self.head.with_advice(if_not_stored, keeps_its_key=began)
+                ending = self.head.with_advice(if_not_stored, keeps_its_key=has_begun)
         self.feed.append(ending)
         return ending
 
@@ -2557,7 +2562,7 @@ class Workspace:
         self._routes_scanner = ThreadPoolExecutor(1)
         self._turns_scanner = ThreadPoolExecutor(1)
 
-    def problem(self) -> str | None:
+    def why_missing(self) -> str | None:
         if os.path.isdir(self._root):
             return None
         return f"Working directory does not exist: {self._root}"
@@ -3257,7 +3262,7 @@ def warn_of_likely_mistakes(settings: Settings, scheduler: Scheduler) -> None:
         cure = f"The model is {settings.model}. Choose another with ANALYST_MODEL."
         warn("unknown_setting", f"ANTHROPIC_MODEL is ignored. {cure}")
     # Only a warning, because a volume can be mounted late.
-    if missing := scheduler.workspace.problem():
+    if missing := scheduler.workspace.why_missing():
         warn("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
     elif not os.access(settings.workspace, os.W_OK):
         warn("workspace_read_only", READ_ONLY.format(settings.workspace, os.getuid()))

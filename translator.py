@@ -2,28 +2,29 @@
 
 First what does no I/O:
 
-Events                  what a client is sent, and `Failure`
-Translation             the engine's messages into events
-Output                  the `output` of a turn that has a schema, with its integers exact
-Naming a failure        the engine's and the API's errors into codes and advice
+Events                      what a client is sent, and `Failure`
+Translation                 the engine's messages into events
+Output                      the `output` of a turn that has a schema, with its integers exact
+Naming a failure            the engine's and the API's errors into codes and advice
 
 Then running a turn:
 
-Approvals               the checks before each tool call, and why a yes runs one only once
-A job                   what a turn asks of an engine
-What follows a question the reminders, and how a conversation is told of a change once
-The pool                where a turn comes in: `Pool.run` finds it an engine
-One engine              `Engine.ask` sends the question and reads the reply
-Options                 what an engine is started with
+Approvals                   the life of one, and why a yes runs a call only once
+Checks before a tool call   `CallGuard` and `objection_to`, in every mode
+A job                       what a turn asks of an engine
+What follows a question     the reminders, and how a conversation is told of a change once
+The pool                    where a turn comes in: `Pool.run` finds it an engine
+One engine                  `Engine.ask` sends the question and reads the reply
+Options                     what an engine is started with
 
 Last, files and processes:
 
-Transcripts             the engine's file of each conversation
-Rows                    one line of a transcript, checked
-An engine's process     its start and its end
-Temp folders            where an engine and its commands keep their drafts
-Walls                   what confines its commands: bubblewrap, or Landlock
-Outside the wall        keeping what commands write from what has no wall
+Transcripts                 the engine's file of each conversation
+Rows                        one line of a transcript, checked
+An engine's process         its start and its end
+Temp folders                where an engine and its commands keep their drafts
+Walls                       what confines its commands: bubblewrap, or Landlock
+Outside the wall            keeping what commands write from what has no wall
 """
 
 from __future__ import annotations
@@ -692,6 +693,7 @@ def too_deep(value: object, levels: int = MAX_NESTING) -> bool:
 # mends small slips, but in JavaScript, which rounds large integers. Their digits are only in the
 # call as it was streamed.
 
+OUTPUT_TOOL = "StructuredOutput"  # the engine's own, for output that fits a schema
 ROUNDED_FROM = 2**53
 FLOAT_DIGITS = 15  # a float keeps this many exactly
 TEXT_RULES = ("const", "enum", "maxLength", "minLength", "pattern")
@@ -735,39 +737,39 @@ class OutputCalls:
         self._accepted = self._pieces[call_id]
 
     def made_exact(self, output: Any, schema: dict[str, Any]) -> Any:
-        return with_digits(output, as_written("".join(self._accepted)), Place(schema))
+        return with_digits(output, as_written("".join(self._accepted)), OutputPath(schema))
 
 
-def with_digits(kept: Any, written: Any, place: Place) -> Any:
+def with_digits(kept: Any, written: Any, path: OutputPath) -> Any:
     """What the engine kept, with each large integer as the model wrote it."""
     if isinstance(written, str) and not isinstance(kept, str):
         written = as_written(written)  # the engine mends "4" to 4
     if isinstance(kept, dict):
         fields = written if isinstance(written, dict) else {}
         return {
-            name: with_digits(value, fields.get(name), place.inside(name))
+            name: with_digits(value, fields.get(name), path.inside(name))
             for name, value in kept.items()
         }
     if isinstance(kept, list):
         items = dict(enumerate(written)) if isinstance(written, list) else {}
-        return [with_digits(value, items.get(index), place) for index, value in enumerate(kept)]
+        return [with_digits(value, items.get(index), path) for index, value in enumerate(kept)]
     if isinstance(written, int) and is_large(written):
-        if place.rounding_may_have_decided(written, as_text=isinstance(kept, str)):
+        if path.rounding_may_have_decided(written, as_text=isinstance(kept, str)):
             raise DigitsLost
         return str(written) if isinstance(kept, str) else written
-    if is_large(kept) and not is_large(written) and not place.is_a_float(kept):
+    if is_large(kept) and not is_large(written) and not path.is_a_float(kept):
         raise DigitsLost
     return kept
 
 
-class Place(NamedTuple):
+class OutputPath(NamedTuple):
     """Where a value stands in the output, and so which parts of the schema may apply to it."""
 
     schema: dict[str, Any]
     names: tuple[str, ...] = ()  # of the fields on the way to it
 
-    def inside(self, name: str) -> Place:
-        return Place(self.schema, (*self.names, name))
+    def inside(self, name: str) -> OutputPath:
+        return OutputPath(self.schema, (*self.names, name))
 
     def rounding_may_have_decided(self, exact: int, *, as_text: bool) -> bool:
         """The engine validated the rounded number. Its verdict may not hold for the exact one."""
@@ -993,14 +995,6 @@ def login_limit(resets_at: int | None) -> str:
 # 4. For a yes, and only then, a new engine is told to take up the deferred call.
 # 5. That engine asks its `CallGuard`, which lets that one call through and forgets the yes.
 
-OUTPUT_TOOL = "StructuredOutput"  # the engine's own, for output that fits a schema
-CHANGE_NOTHING = ("Read", "Glob", "Grep", OUTPUT_TOOL)
-ONLY_PLANS = (
-    "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer."
-)
-MAX_DEFERRED_BYTES = 1_040_000  # after a yes, the engine finds a call only in a file's last 1 MiB
-TOO_LARGE_TO_DEFER = "This call is over 1 MB, which is too large to be approved. Make it smaller."
-
 
 @dataclass(frozen=True)
 class YesOrNo:
@@ -1062,6 +1056,20 @@ class Approvals:
         return self._transcripts.side_folder(session_id) / f"answered-{name}"
 
 
+def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
+    return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
+
+
+# --- Checks before a tool call ---
+
+CHANGE_NOTHING = ("Read", "Glob", "Grep", OUTPUT_TOOL)
+ONLY_PLANS = (
+    "This turn only plans. Look with Read, Glob and Grep, then give your plan as the answer."
+)
+MAX_DEFERRED_BYTES = 1_040_000  # after a yes, the engine finds a call only in a file's last 1 MiB
+TOO_LARGE_TO_DEFER = "This call is over 1 MB, which is too large to be approved. Make it smaller."
+
+
 class CallGuard:
     """An engine asks its guard before every tool call, and blocks the call if the guard fails."""
 
@@ -1098,7 +1106,7 @@ class CallGuard:
             raise
 
     async def _rule_on(
-        self, tool_id: str | None, tool_name: str, arguments: object
+        self, tool_id: str | None, tool_name: str, arguments: dict[str, Any]
     ) -> sdk.HookJSONOutput:
         job = self._job
         yes = self._unused_yes
@@ -1119,8 +1127,11 @@ class CallGuard:
         return {}  # no objection; an explicit "allow" would let a tool out of the workspace
 
 
-def objection_to(mode: Mode, tool_name: str, arguments: object) -> sdk.HookJSONOutput | None:
+def objection_to(
+    mode: Mode, tool_name: str, arguments: dict[str, Any]
+) -> sdk.HookJSONOutput | None:
     """The objection to a call that has no yes, if there is one."""
+    # Checks for every mode come first.
     if too_deep(arguments):
         return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
     if mode == "auto" or tool_name in CHANGE_NOTHING:
@@ -1146,10 +1157,6 @@ def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutp
             "permissionDecisionReason": reason,
         }
     }
-
-
-def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
-    return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
 
 
 # --- A job ---
@@ -1268,7 +1275,7 @@ class Pool:
         self._config = config
         self.transcripts = Transcripts(config.workspace)
         self._idle: dict[Engine, float] = {}  # since when, with the longest idle first
-        self.problem: str | None = None
+        self.start_problem: str | None = None
         self._fonts = FontCache(config.temp_root)
         self._warm = warm
         self._most = most
@@ -1360,11 +1367,11 @@ class Pool:
                 await engine.start()
         except Exception as error:
             if engine.blank and engine.start_options == DEFAULT_START:
-                self.problem = CANNOT_START
+                self.start_problem = CANNOT_START
             elif isinstance(error, ENGINE_ERRORS):
                 self._start_is_in_doubt = True  # one conversation or one schema may be to blame
             raise
-        self.problem = None
+        self.start_problem = None
         self._start_is_in_doubt = False
 
     def why_none_could_start(self) -> Failure | None:
@@ -1474,7 +1481,7 @@ class Pool:
             engine = next(iter(self._idle))
             del self._idle[engine]
             return engine
-        wanted = blanks < self._warm or self.problem is not None or self._start_is_in_doubt
+        wanted = blanks < self._warm or self.start_problem is not None or self._start_is_in_doubt
         in_a_lull = time.monotonic() - self._last_turn_began > LULL_SECONDS
         none_starting = all(engine.started for engine in self._all)
         if wanted and in_a_lull and none_starting and self._config.workspace.is_dir():
@@ -1516,7 +1523,7 @@ ENGINE_ERRORS = (sdk.ClaudeSDKError, EngineError, OSError)
 
 
 @dataclass
-class Conversation:
+class ConversationState:
     """What an engine knows of the conversation that it is in. A clear begins a new one."""
 
     session_id: str
@@ -1540,7 +1547,9 @@ class Engine:
         self._config = config
         self._transcripts = transcripts
         self._workspace_identity = folder_identity(config.workspace)
-        self._conversation = Conversation(resumed_id or str(uuid.uuid4()), blank=not resumed_id)
+        self._conversation = ConversationState(
+            resumed_id or str(uuid.uuid4()), blank=not resumed_id
+        )
         self._guard = CallGuard(first_job)
         self._turns = 0
         self._mode: Mode = "auto"  # of its latest turn
@@ -1688,7 +1697,7 @@ class Engine:
         def on_message(message: sdk.Message) -> None:
             if isinstance(message, sdk.ResultMessage) and message.session_id != old_id:
                 self._tidy()
-                self._conversation = Conversation(message.session_id, blank=True)
+                self._conversation = ConversationState(message.session_id, blank=True)
 
         # If this is cancelled, `close` must still learn the new id, to delete its empty transcript.
         self._on_last_message = on_message
@@ -2472,7 +2481,8 @@ class Process:
 
     async def _interrupt(self, on_message: Callable[[sdk.Message], None]) -> None:
         async def insist() -> None:
-            for _ in range(INTERRUPTS):  # one that overtakes the prompt stops nothing
+            # An interrupt that arrives before the prompt is ignored, so it is repeated.
+            for _ in range(INTERRUPTS):
                 await self.client.interrupt()
                 await asyncio.sleep(RESULT_SECONDS / INTERRUPTS)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from translator import DigitsLost, Place, with_digits
+from translator import DigitsLost, OutputPath, with_digits
 
 EDGE = 2**53
 ODD = EDGE + 1  # which rounds to EDGE
@@ -10,7 +10,7 @@ ODD = EDGE + 1  # which rounds to EDGE
 
 def output(rules, kept, written, **more):
     schema = {"type": "object", "properties": {"id": rules, **more}}
-    return with_digits({"id": kept}, written and {"id": written}, Place(schema))["id"]
+    return with_digits({"id": kept}, written and {"id": written}, OutputPath(schema))["id"]
 
 
 @pytest.mark.parametrize(

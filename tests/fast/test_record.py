@@ -57,7 +57,7 @@ def outcomes(turns):
 
 
 async def frames(events, after=""):
-    return b"".join([batch async for batch in events.read(events.place_of(after), ids=True)])
+    return b"".join([batch async for batch in events.read(events.frames_up_to(after), ids=True)])
 
 
 async def test_readers_of_another_replicas_turn_share_one_follower_and_get_the_same_frames(replica):
@@ -166,7 +166,7 @@ async def test_a_killed_turn_keeps_its_key_once_it_had_a_slot(replica, lines, ou
 async def test_a_turn_whose_slot_cannot_be_put_on_record_asks_nothing(replica, monkeypatch):
     turns = replica()
     feed = await turns.begin(question("key"))
-    monkeypatch.setattr(turns, "problem", lambda: None)
+    monkeypatch.setattr(turns, "find_problem", lambda: None)
     monkeypatch.setattr(service.RecordWriter, "_flush", Mock(side_effect=FULL))
     assert ((await story(feed)).outcome, turns.pool.jobs) == ("disk_full", [])
 
@@ -192,7 +192,7 @@ async def test_a_deletion_that_cannot_have_a_key_loses_nothing(replica, monkeypa
     monkeypatch.setattr(service, "LOCK_SECONDS", 0.05)
     turns = replica()
     await finished(turns, "key")
-    async with replica().record.locked(key=service.sha256_of("key")):
+    async with replica().record.locked(key_digest=service.sha256_of("key")):
         with pytest.raises(Refusal, match="busy"):
             await turns.delete(SESSION)
     assert not turns.transcripts.delete.called and outcomes(turns) == ["complete"]
@@ -230,7 +230,7 @@ async def test_a_held_lock_holds_up_only_its_own_conversation_or_key(replica, mo
     monkeypatch.setattr(service, "LOCK_SECONDS", 0.05)
     frozen, other = replica(), replica()
     await finished(other)
-    async with frozen.record.locked(session_id=str(uuid.UUID(int=8)), key=service.sha256_of("held")):
+    async with frozen.record.locked(session_id=str(uuid.UUID(int=8)), key_digest=service.sha256_of("held")):
         assert (await finished(other, "free", session_id=SESSION)).outcome == "complete"
         with pytest.raises(Refusal, match="busy"):
             await other.begin(question("held"))
@@ -244,7 +244,7 @@ async def test_a_lock_has_one_holder_though_its_file_comes_and_goes(replica):
     inside = []
 
     async def hold():
-        async with replica().record.locked(key="key"):
+        async with replica().record.locked(key_digest="key"):
             inside.append(1)
             await asyncio.sleep(0.02)
             assert inside.pop() and not inside
@@ -266,7 +266,7 @@ async def test_version_0_3s_one_lock_still_keeps_us_out(replica, monkeypatch, co
 @pytest.mark.parametrize("part", ["running", "keys", "lock"])
 async def test_health_tries_each_part_of_the_record_and_leaves_nothing(replica, config_dir, part):
     turns = replica()
-    turns.pool.problem = turns.pool.idle_count = turns.pool.wall_name = None
+    turns.pool.start_problem = turns.pool.idle_count = turns.pool.wall_name = None
     assert (await turns.health())["problem"] is None
     (folder,) = config_dir.glob("analyst-stream/*")
     assert sorted(path.name for path in folder.rglob("*")) == ["keys", "lock", "running"]
@@ -299,7 +299,7 @@ async def test_a_volume_without_links_or_locks_is_named_before_any_turn_is_paid_
     turns = replica()
     ending = (await story(await turns.begin(question(key)))).ending
     assert ending["code"] == "disk_full" and "flock and hard links" in ending["message"]
-    assert turns.problem().message == ending["message"] and turns.pool.jobs == []
+    assert turns.find_problem().message == ending["message"] and turns.pool.jobs == []
 
 
 async def test_a_follow_up_that_was_overtaken_as_it_read_the_conversation_is_refused(replica):

@@ -65,7 +65,7 @@ async def test_whatever_the_pool_raises_becomes_the_one_ending(turns, pool, erro
 @pytest.mark.parametrize(
     "place",
     [
-        "service.Scheduler.problem",
+        "service.Scheduler.find_problem",
         "service.Scheduler.context",
         "service.Artifacts.finish",
         "service.RecordWriter.trim_previous_turn",
