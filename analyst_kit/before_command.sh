@@ -1,11 +1,18 @@
 # The shell reads this before each of the agent's commands, behind the wall if there is one.
 # The service has set $TMPDIR, $kit (this folder) and $fonts (its copy of matplotlib's font list).
 
+# An empty entry would mean the current folder.
+export PATH="$kit/bin${PATH:+:$PATH}"
+export PYTHONPATH="$kit/python${PYTHONPATH:+:$PYTHONPATH}"
+
 # The usual caches are read-only behind a wall, and every chart would come with a complaint.
 export MPLCONFIGDIR="$TMPDIR/matplotlib"
 export XDG_CACHE_HOME="$TMPDIR/cache"
-# A copy, so that no conversation can change what the next one reads.
-[ -e "$MPLCONFIGDIR" ] || [ ! -d "$fonts" ] || cp -R "$fonts" "$MPLCONFIGDIR"
+# A copy, so that no conversation can change what the next one reads. It fails if the list is
+# removed meanwhile, and matplotlib then builds what is missing or cut short.
+if [ -d "$fonts" ] && [ ! -e "$MPLCONFIGDIR" ]; then
+  cp -R "$fonts/." "$MPLCONFIGDIR" 2>/dev/null
+fi
 
 # So that when memory runs out, the kernel kills a command and not the server.
 { echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null

@@ -12,7 +12,7 @@ def python(code, **arguments):
     return tool("Bash", command=f"python3 - <<'END'\n{code}\nEND", **arguments)
 
 
-def test_the_libraries_that_the_brief_names_work(server, folder):
+def test_the_libraries_work_behind_a_wall(server, folder):
     code = f"""import duckdb, pandas, pypdf
 table = pandas.DataFrame(dict(a=[1, 2, 4]))
 table.to_parquet("{folder}/t.parquet"), table.to_excel("{folder}/t.xlsx"), table.to_markdown()

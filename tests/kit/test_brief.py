@@ -1,0 +1,101 @@
+"""Each `term` of the brief is run here, so that the brief cannot go stale."""
+
+import re
+
+import pytest
+
+from tests.kit.shell import KIT, Shell
+from tests.support.lab import put
+
+BRIEF = (KIT / "brief.txt").read_text()
+START = """import contextlib, io, sqlite3, warnings
+from pathlib import Path
+import duckdb, matplotlib.pyplot as plt, pandas as pd, pyarrow.parquet, pypdf, scipy.stats, seaborn
+import statsmodels.formula.api as models
+warnings.simplefilter("error")
+warnings.simplefilter("ignore", pd.errors.ChainedAssignmentError)
+"""
+DATA = """df = pd.DataFrame({"k": ["a", "a", "b", "b"], "x": [1, 2, 3, None], "y": [3, 5, 7, 9]})
+s = pd.Series([5, 6], ["a", "b"])
+days = pd.Series(1, pd.date_range("2026-01-01", periods=40))
+f, q = "t.xlsx", "select 7"
+"""
+WORKS = {
+    "pandas": "assert df.y.sum() == 24",
+    "duckdb": "assert duckdb.sql('select sum(y) from df').fetchall() == [(24,)]",
+    "pyarrow": "df.to_parquet('t.parquet'); assert pyarrow.parquet.read_table('t.parquet').num_rows == 4",
+    "scipy": "assert round(scipy.stats.linregress([1, 2, 3], [3, 5, 7]).slope) == 2",
+    "statsmodels": "assert round(models.ols('y ~ x', df).fit().params['x']) == 2",
+    "matplotlib": "assert len(plt.bar(['a', 'b'], [1, 2])) == 2",
+    "seaborn": "assert seaborn.barplot(df, x='k', y='y', ax=plt.figure().gca()).patches[1].get_height() == 8",
+    "openpyxl": "df.to_excel('o.xlsx', engine='openpyxl'); assert Path('o.xlsx').read_bytes().startswith(b'PK')",
+    "pypdf": "plt.title('sum'); plt.savefig('p.pdf'); assert 'sum' in pypdf.PdfReader('p.pdf').pages[0].extract_text()",
+    "lxml": "assert pd.read_html(io.StringIO(df.to_html()), flavor='lxml')[0].y.sum() == 24",
+    "jinja2": "assert '<table' in df.style.to_html()",
+    "tabulate": "assert '|' in df.to_markdown()",
+    "pd.read_excel(f, engine='calamine')": "df.to_excel(f); assert pd.read_excel(f, engine='calamine').y.sum() == 24",
+    "pd.read_sql": "with contextlib.closing(sqlite3.connect('t.db')) as db: assert pd.read_sql(q, db).iat[0, 0] == 7",
+    "savefig": "plt.savefig('t.png'); assert Path('t.png').read_bytes()[1:4] == b'PNG'",
+    "resample('ME')": "assert [days.resample(f).sum().iloc[0] for f in ('ME', 'QE', 'YE', 'h')] == [31, 40, 40, 1]",
+    "to_period('M')": "assert str(days.index.to_period('M')[0]) == '2026-01'",
+    "s.iloc[0]": "assert s.iloc[0] == 5",
+    "df.map": "assert df.map(str).y[0] == '3'",
+    "ffill()": "assert df.ffill().x[3] == 3",
+    "df['x'] = df['x'].fillna(0)": "df['x'] = df['x'].fillna(0); assert df.x[3] == 0",
+    "inplace=True": "df['x'].fillna(0, inplace=True); assert df.x.hasnans",
+    "dtype == 'str'": "assert df.k.dtype == 'str' and df.k.dtype != object",
+    "groupby().apply": "assert df.groupby('k').apply(lambda group: 'k' not in group).all()",
+    "duckdb.execute(q).fetchone()": "assert duckdb.execute(q).fetchone() == (7,)",
+    "plt.get_cmap": "assert plt.get_cmap('viridis').N == 256",
+    "boxplot(tick_labels=)": "assert plt.figure().gca().boxplot([[1, 2]], tick_labels=['a'])['boxes']",
+}
+FAILS = {
+    "resample('M')": ("days.resample('M')", "ValueError"),
+    "s[0]": ("s[0]", "KeyError"),
+    "applymap": ("df.applymap(str)", "AttributeError"),
+    "fillna(method=)": ("df.fillna(method='ffill')", "TypeError"),
+    "duckdb.sql(q).fetchone()": ("duckdb.sql(q).fetchone()", "AttributeError"),
+    "plt.cm.get_cmap": ("plt.cm.get_cmap('viridis')", "AttributeError"),
+    "boxplot(labels=)": ("plt.boxplot([[1, 2]], labels=['a'])", "TypeError"),
+}
+SPILLS = """-c 'import duckdb; print(duckdb.sql("select current_setting($$temp_directory$$)").fetchall()[0][0])'"""
+# Each command, and a part of what it prints.
+COMMANDS = {
+    "describe FILE...": ("describe a.csv b.csv", "till_number"),
+    "python3 - <<'END'": ("python3 - <<'END'\nprint(6 * 7)\nEND", "42"),
+    "$TMPDIR": ('echo draft > "$TMPDIR/a"; cat "$TMPDIR/a"', "draft"),
+    "python3 -I": (f"python3 -I {SPILLS}", ".tmp"),
+    "python3 -P": (f"echo 1/0 > duckdb.py; python3 -P {SPILLS}", "temp/duckdb-"),
+}
+RUN_ON_THE_ENGINE = {"Write"}  # in tests/live/test_kit.py
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """All in one Python, since its imports take seconds."""
+    snippets = WORKS | {term: code for term, (code, _) in FAILS.items()}
+    code = f"""{START}
+for term, code in {snippets}.items():
+    exec({DATA!r})
+    try: exec(code); print(term, "works", sep="\\t")
+    except Exception as error: print(term, repr(error), sep="\\t")"""
+    said = Shell(tmp_path_factory.mktemp("brief")).python(code)
+    return dict(line.split("\t") for line in said.splitlines())
+
+
+def test_the_brief_is_short_and_names_just_what_is_run():
+    assert len(BRIEF) < 2500
+    assert set(re.findall("`(.+?)`", BRIEF)) == {*WORKS, *FAILS, *COMMANDS, *RUN_ON_THE_ENGINE}
+
+
+def test_what_it_advises_works_and_what_it_warns_of_fails(outcomes):
+    assert {term: outcomes[term] for term in WORKS} == dict.fromkeys(WORKS, "works")
+    assert {term: outcomes[term].partition("(")[0] for term in FAILS} == {term: FAILS[term][1] for term in FAILS}
+
+
+@pytest.mark.parametrize("term", COMMANDS)
+def test_its_commands_do_what_it_says(shell, term):
+    command, expected = COMMANDS[term]
+    put(shell.workspace / "a.csv", "shop,units\n1,2\n")
+    put(shell.workspace / "b.csv", "till_number,units\n1,2\n")
+    assert expected in shell.output(command)
