@@ -5,6 +5,10 @@
 export PATH="$kit/bin${PATH:+:$PATH}"
 export PYTHONPATH="$kit/python${PYTHONPATH:+:$PYTHONPATH}"
 
+# numpy's idle threads spin for 2^28 cycles before they sleep, which costs every script CPU.
+# They are not capped, since a large regression needs them all.
+export OPENBLAS_THREAD_TIMEOUT="${OPENBLAS_THREAD_TIMEOUT:-20}"
+
 # The usual caches are read-only behind a wall, and every chart would come with a complaint.
 export MPLCONFIGDIR="$TMPDIR/matplotlib"
 export XDG_CACHE_HOME="$TMPDIR/cache"
