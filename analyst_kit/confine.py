@@ -14,10 +14,15 @@ running is killed. This starts once for each command, so it imports as little as
 import ctypes
 import errno
 import os
-import signal
 import stat
 import struct
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # `signal` only adds enums, which take 5 ms to import
 
 CANNOT_CONFINE = 126  # a shell's status for a command that cannot be run
 # The engine ends each command with this and a path. That file is outside the wall, and not needed.
