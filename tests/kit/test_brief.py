@@ -58,14 +58,11 @@ FAILS = {
     "plt.cm.get_cmap": ("plt.cm.get_cmap('viridis')", "AttributeError"),
     "boxplot(labels=)": ("plt.boxplot([[1, 2]], labels=['a'])", "TypeError"),
 }
-SPILLS = """-c 'import duckdb; print(duckdb.sql("select current_setting($$temp_directory$$)").fetchall()[0][0])'"""
 # Each command, and a part of what it prints.
 COMMANDS = {
     "describe FILE...": ("describe a.csv b.csv", "till_number"),
     "python3 - <<'END'": ("python3 - <<'END'\nprint(6 * 7)\nEND", "42"),
     "$TMPDIR": ('echo draft > "$TMPDIR/a"; cat "$TMPDIR/a"', "draft"),
-    "python3 -I": (f"python3 -I {SPILLS}", ".tmp"),
-    "python3 -P": (f"echo 1/0 > duckdb.py; python3 -P {SPILLS}", "temp/duckdb-"),
 }
 RUN_ON_THE_ENGINE = {"Write"}  # in tests/live/test_kit.py
 

@@ -91,3 +91,19 @@ def add_up():
     print(duckdb.fetchall(), duckdb.sql("select sum(x) from local").fetchall(), duckdb.connect().description)
 add_up()"""
     assert shell.python(code) == "[(3,)] [(3,)] None"
+
+
+@pytest.mark.parametrize(
+    ("start", "sees_the_folder"),
+    [
+        ("python3 -I", False),
+        ("python -I", False),
+        ("PYTHONPATH=lib python3", True),
+        ("env -u PYTHONPATH python3", True),
+    ],
+)
+def test_a_python_that_is_isolated_or_given_another_path_spills_apart_too(shell, start, sees_the_folder):
+    code = f"{START}import importlib.util as u; print(setting(duckdb, 'temp_directory'), bool(u.find_spec('planted')))"
+    printed = shell.run(f"touch planted.py; PYTHONPATH=$PYTHONPATH:.; {start} -c {shlex.quote(code)}")
+    folder, found = printed.stdout.rsplit(maxsplit=1)
+    assert "temp/duckdb-" in folder and found == str(sees_the_folder)

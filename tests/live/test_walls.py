@@ -135,7 +135,7 @@ def without_bubblewrap(lab):
 def test_where_bubblewrap_cannot_run_landlock_stands_in(start, without_bubblewrap):
     server = start(ANALYST_SANDBOX="on", **without_bubblewrap)
     assert server.health()["confinement"] == "landlock"
-    assert server.chat(script(bash("command -v python3"))).results == [f"{BIN}/python3"]
+    assert server.chat(script(python("import sys; print(sys.executable)"))).results == [f"{BIN}/python3"]
 
 
 @pytest.mark.usefixtures("landlock")
