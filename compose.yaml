@@ -3,6 +3,7 @@ services:
   analyst:
     build: .
     image: analyst-stream
+    pull_policy: build # without this, `up` keeps the old image after an upgrade
     restart: unless-stopped
     ports:
       - 127.0.0.1:8000:8000
@@ -28,6 +29,11 @@ services:
     mem_limit: 4g # see "Sizing" in docs/performance.md
     memswap_limit: 4g # the same, so that a greedy script is killed and does not swap
     pids_limit: 4096 # threads count too
+    logging: # by default Docker's log grows for ever
+      driver: json-file
+      options:
+        max-size: 20m
+        max-file: "5"
 
 secrets:
   token:

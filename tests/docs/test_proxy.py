@@ -3,6 +3,8 @@
 import subprocess
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support.client import Client
 from tests.support.lab import eventually, free_port
 from tests.support.manual import example, program
@@ -11,13 +13,15 @@ from tests.support.offline_model import bash, script
 
 
 @contextmanager
-def nginx(lab, *replicas):
+def nginx(lab, *replicas, gzip="off"):
+    """Its own settings compress everything, so the block must turn that off."""
     block, port = example("docs/deploy.md", "nginx", "nginx"), free_port()
     for printed, actual in zip((8080, 8001, 8002), (port, replicas[0].port, replicas[-1].port), strict=True):
         block = block.replace(f":{printed};", f":{actual};")
+    block = block.replace("gzip off;", f"gzip {gzip};")
     temp = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     main = "daemon off; master_process off; pid nginx.pid; events {}"
-    (lab.root / "nginx.conf").write_text(f"{main} http {{ access_log off; {temp}\n{block} }}")
+    (lab.root / "nginx.conf").write_text(f"{main} http {{ access_log off; gzip on; gzip_types *; {temp}\n{block} }}")
     with subprocess.Popen([program("nginx"), "-p", lab.root, "-c", "nginx.conf", "-e", "stderr"], env={}) as process:
         try:
             eventually(lambda: listening(port))
@@ -65,3 +69,12 @@ def test_two_replicas_behind_nginx(lab, start):
 def test_a_service_with_no_token_refuses_what_nginx_sends(server, shared_lab):
     with nginx(shared_lab, server) as front:
         assert front.call("GET", "/files", headers={"Host": "localhost"}).refusal() == (403, "forbidden")
+
+
+@pytest.mark.parametrize(("gzip", "status"), [("off", 204), ("on", 412)])
+def test_if_match_holds_only_without_gzip(lab, start, gzip, status):
+    program("nginx")
+    with nginx(lab, start(ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=0), gzip=gzip) as front:
+        front.headers |= {"Authorization": "Bearer sesame", "Accept-Encoding": "gzip"}
+        etag = front.call("GET", "/files/stores.csv").response.getheader("ETag")
+        assert front.call("PUT", "/files/stores.csv", b"a,b\n", {"If-Match": etag}).status == status

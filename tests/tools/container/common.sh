@@ -1,0 +1,126 @@
+# What the parts share: the runtime, a client of the service, and the docs' recipes.
+
+read -ra runtime <<<"${RUNTIME:-docker}"
+read -ra compose_command <<<"${COMPOSE:-${runtime[*]} compose}"
+project=$PWD
+name=analyst-stream-test-$$
+image=localhost/analyst-stream:test
+port=${PORT:-8000}
+model_port=$((port + 1))
+scratch=$(mktemp -d)
+checkout=$scratch/checkout
+# The recipes read these, and must meet neither a real key nor a real deployment.
+export ANTHROPIC_API_KEY=offline-dummy-key COMPOSE_PROJECT_NAME=$name COMPOSE_FILE=$checkout/compose.yaml:$scratch/test.yaml
+
+box() { command "${runtime[@]}" "$@"; }
+compose() { command "${compose_command[@]}" "$@"; }
+inspect() { box inspect "$name" | jq -r ".[0] | $1"; }
+quietly() { "$@" >"$scratch/said" 2>&1 || { cat "$scratch/said"; return 1; }; }
+api() { curl --silent --show-error --fail-with-body --no-buffer -H "Authorization: Bearer $token" "127.0.0.1:$port$1" "${@:2}"; }
+ask() { api /chat -d "$(jq -n --arg message "$1" --arg id "${2:-}" '{$message, session_id: (if $id == "" then null else $id end)}')"; }
+ending() { sed -n 's/^data: //p' | tail -n 1; }
+script() { echo "#script $(jq -cn --arg command "$1" '[{tools: [["Bash", {$command}]]}]')"; }
+run_bash() { ask "$(script "$1")" "${2:-}"; }
+results() { sed -n 's/^data: //p' | jq -r 'select(.type == "tool_result") | (if .is_error then "failed: " else "" end) + .content'; }
+output_of() { run_bash "$1" | results; }
+expect() { [[ $2 == "$3" ]] && echo "ok    $1" || { echo "FAIL  $1: got '$2', wanted '$3'"; box logs "$name" || true; exit 1; }; }
+eventually() { for _ in $(seq 150); do "$@" >/dev/null 2>&1 && return; sleep 0.2; done; expect "$*" never sometime; }
+
+start_model() {
+  box exec --detach --workdir / "$name" python -m tests.support.offline_model $model_port >/dev/null
+  eventually api /healthz
+}
+
+# Names each thing that a command can reach, and should not.
+leaks() {
+  ask 'A private matter. #script []' >/dev/null
+  output_of "
+    secrets() { env; cat /proc/*/environ /run/secrets/*; }
+    secrets 2>&1 | grep -aq dummy-ke[y] && echo key
+    secrets 2>&1 | grep -aq ${token%?}[${token: -1}] && echo token
+    grep -rqs 'private matte[r]' /data/claude/projects /proc/*/root/data/claude/projects && echo conversation
+    grep -rqs 'private matte[r]' /data/claude/analyst-stream && echo record
+    python3 -c 'import socket; socket.create_connection((\"127.0.0.1\", $model_port), 5)' 2>/dev/null && echo network
+    echo end" | xargs
+}
+
+# Prints the id of a new conversation whose command waits for a yes, and then the approval's.
+ask_first() {
+  api /chat -d "$(jq -n --arg message "$(script "$1")" '{$message, mode: "approve"}')" | ending |
+    jq -r '"\(.session_id) \(.approval.approval_id)"'
+}
+say_yes() { api /chat -d "$(jq -n --arg session_id "$1" --arg approve "$2" '{$session_id, $approve}')"; }
+
+# Prints a code block: the page, the heading above it, and which one after that heading. Its names are changed to the test's.
+printed() {
+  awk -v heading="$2" -v wanted="${3:-1}" '
+    /^#+ / && substr($0, index($0, " ") + 1) == heading { below = 1 }
+    below && /^```/ { fences++; next }
+    fences == 2 * wanted - 1 { print; found = 1 }
+    END { exit !found }' "$project/docs/$1" |
+    sed -e "s|localhost:8000|127.0.0.1:$port|" -e "s|tar analyst-stream|tar $image|" \
+      -e "s|docker exec analyst|docker exec $name|" -e "s|-v restored:|-v $name-restored:|"
+}
+
+# Runs that block in the checkout, and stops at its first failure.
+recipe() {
+  local code
+  code=$(printed "$@")
+  mkdir -p "$checkout"
+  set +e
+  (
+    set -e
+    docker() { if [[ $1 == compose ]]; then compose "${@:2}"; else box "$@"; fi; }
+    cd "$checkout"
+    eval "$code"
+  ) </dev/null >"$scratch/said" 2>&1
+  local status=$?
+  set -e
+  # tar's status is 1 for a file that changed as it was read.
+  [[ $status == 1 && $code == *"tar -cz"* ]] && grep -q "changed as we read it" "$scratch/said" && status=0
+  [[ $status == 0 ]] || cat "$scratch/said"
+  expect "recipe: $2${3:+, block $3}" $status 0
+}
+
+# Makes $checkout, a clone of a repository with two commits: the version to upgrade from, and the working tree.
+make_checkout() {
+  local origin=$scratch/origin
+  local commit=(git -C "$origin" -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit --quiet)
+  rm -rf "$origin" "$checkout"
+  git init --quiet "$origin"
+  git archive "${UPGRADE_FROM:-c461ea9}" | tar -xC "$origin"
+  git -C "$origin" add --all
+  "${commit[@]}" --message before
+  git -C "$origin" rm -r --quiet .
+  git ls-files -z --cached --others --exclude-standard | tar -c --null --ignore-failed-read --files-from - | tar -xC "$origin"
+  git -C "$origin" add --all
+  "${commit[@]}" --allow-empty --message after
+  git clone --quiet "$origin" "$checkout"
+}
+
+# The checkout's compose.yaml as it is, but for the names, the port and the model.
+start_with_compose() {
+  cat >"$scratch/test.yaml" <<END
+services:
+  analyst:
+    build: ${COMPOSE_BUILD:-.}
+    image: localhost/analyst-stream:compose
+    container_name: $name
+    ports: !override ["127.0.0.1:$port:8000"]
+    environment: {ANTHROPIC_BASE_URL: "http://127.0.0.1:$model_port"}
+    volumes: ["$project/tests:/tests:ro"]
+END
+  # Before 0.4, `up` would keep an earlier part's image.
+  quietly compose build
+  recipe deploy.md "The container"
+  token=$(<"$checkout/.secrets/token")
+  start_model
+}
+
+remove_containers() {
+  local volumes # `down` leaves one with no name that an earlier container handed on
+  volumes=$(inspect '.Mounts[].Name // empty' || true)
+  [[ ! -e $scratch/test.yaml ]] || compose down --volumes --timeout 0 || true
+  box rm --force "$name" || true
+  box volume rm "$name" "$name-restored" $volumes || true
+} >/dev/null 2>&1
