@@ -909,8 +909,8 @@ CLOUD_AUTH = (
     "Check them and their permissions at the cloud provider, and restart the server."
 )
 FOUNDRY_AUTH = (
-    "Microsoft Foundry did not accept the server's credentials. Give the server a valid "
-    "ANTHROPIC_FOUNDRY_API_KEY, or an Entra ID sign-in that may use the resource, and restart it."
+    "Microsoft Foundry did not accept the server's credentials. Renew the first of these that it "
+    "has, and restart it: ANTHROPIC_FOUNDRY_AUTH_TOKEN, ANTHROPIC_FOUNDRY_API_KEY, Azure sign-in."
 )
 DECLINED = "The model declined to answer. Rephrase the question, or start a new conversation."
 SCHEMA_REFUSED = re.compile(r"tools\.\d+\.(?:custom\.)?input_schema(?P<reason>.*)")
