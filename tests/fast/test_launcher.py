@@ -109,6 +109,21 @@ def test_a_command_schedules_only_itself(confined):
     assert done.stdout == "ran\n" and done.stderr.count("Permission denied") == len(tries)
 
 
+def test_a_command_signals_only_its_own_processes(confined):
+    launcher = runpy.run_path(LAUNCHER)
+    if launcher["landlock_version"]() < launcher["SCOPES_SINCE"]:
+        pytest.skip("this kernel's Landlock does not cover signals")
+    with subprocess.Popen(["sleep", "30"]) as outsider:
+        done = confined(f"kill -0 $$ && echo own; kill -0 {outsider.pid} || echo refused")
+        outsider.kill()
+    assert done.stdout == "own\nrefused\n"
+
+
+def test_a_command_has_no_capability_and_only_the_plain_devices(confined):
+    done = confined("grep CapPrm /proc/self/status; true </dev/zero && echo read; true </dev/ptmx || echo refused")
+    assert done.stdout.split() == ["CapPrm:", "0" * 16, "read", "refused"]
+
+
 def test_a_long_chain_of_shells_ends_with_its_command(confined, tmp_path):
     put(tmp_path / "work/nest", "if [ $1 = 0 ]; then echo $$ > last; exec sleep 99; fi; setsid sh nest $(($1 - 1)); :")
     assert confined("sh nest 100 & until [ -s last ]; do sleep 0.02; done").returncode == 0
@@ -136,14 +151,21 @@ def verdict_of(steps, processor, number, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("machine", "processor", "its_32_bit_form", "read", "make_socket", "make_pair", "set_affinity"),
-    [("x86_64", 0xC000003E, 0x40000003, 0, 41, 53, 203), ("aarch64", 0xC00000B7, 0x40000028, 63, 198, 199, 122)],
+    ("machine", "processor", "its_32_bit_form", "numbers"),
+    [
+        ("x86_64", 0xC000003E, 0x40000003, (0, 41, 53, 203, 248, 249, 250)),
+        ("aarch64", 0xC00000B7, 0x40000028, (63, 198, 199, 122, 217, 218, 219)),
+    ],
 )
-def test_each_processors_filter(machine, processor, its_32_bit_form, read, make_socket, make_pair, set_affinity):
+def test_each_processors_filter(machine, processor, its_32_bit_form, numbers):
+    read, make_socket, make_pair, set_affinity, *keyring_calls = numbers
+    io_uring_setup, x32_socket = 425, 0x40000000 + make_socket
     steps = runpy.run_path(LAUNCHER)["system_call_filter"](machine, guard_truncation=True)
     assert verdict_of(steps, processor, read) == 0
     assert verdict_of(steps, processor, make_socket, socket.AF_INET) == errno.EACCES
     assert verdict_of(steps, processor, make_pair, socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_CLOEXEC) == 0
     assert verdict_of(steps, processor, make_pair, socket.AF_UNIX, socket.SOCK_DGRAM) == errno.EACCES
     assert [verdict_of(steps, processor, set_affinity, pid) for pid in (0, 1)] == [0, errno.EACCES]
+    assert [verdict_of(steps, processor, number) for number in keyring_calls] == [errno.EACCES] * 3
+    assert [verdict_of(steps, processor, number) for number in (io_uring_setup, x32_socket)] == [errno.ENOSYS] * 2
     assert verdict_of(steps, its_32_bit_form, read) == errno.ENOSYS

@@ -207,6 +207,12 @@ async def test_a_turn_that_cannot_be_set_up_leaves_its_conversation_free(replica
     assert outcomes(replica()) == ["complete", "engine_failed"]
 
 
+async def test_a_key_that_comes_with_other_fields_is_refused(replica):
+    await finished(replica(), "key")
+    with pytest.raises(Refusal, match="other fields"):
+        await replica().begin(question("key", mode="plan"))
+
+
 async def test_a_quoted_key_is_the_bare_one_and_finds_what_version_0_3_kept_in_quotes(replica):
     turns = replica()
     first = await finished(turns, "new")
@@ -292,6 +298,20 @@ async def test_a_full_disk_leaves_no_gap_and_the_record_agrees_with_the_stream(r
     assert replayed.events == seen.events if freed else replayed.ending["message"] == seen.ending["message"]
 
 
+async def test_a_plan_whose_ending_does_not_fit_is_not_left_on_record(replica, monkeypatch):
+    write = os.write
+
+    def fill_up_in_the_ending(descriptor, data):
+        room = data.find(b'{"type": "complete"')
+        if room == 0:
+            raise FULL
+        return write(descriptor, data[:room] if room > 0 else data)
+
+    monkeypatch.setattr(os, "write", fill_up_in_the_ending)
+    for told in (await finished(replica(), mode="plan"), await story(rejoin(replica()))):
+        assert (told.outcome, told.of("plan_proposed")) == ("disk_full", [])
+
+
 @pytest.mark.parametrize("call", ["os.link", "fcntl.flock"])
 @pytest.mark.parametrize("key", [None, "key"])
 async def test_a_volume_without_links_or_locks_is_named_before_any_turn_is_paid_for(replica, monkeypatch, call, key):
@@ -314,6 +334,20 @@ async def test_a_follow_up_that_was_overtaken_as_it_read_the_conversation_is_ref
     slow.pool.look_up = overtaken
     with pytest.raises(Refusal, match="session_busy"):
         await slow.begin(question(session_id=SESSION))
+
+
+async def test_a_request_that_its_own_retry_overtook_gets_that_turn_by_its_key(replica):
+    slow, quick = replica(), replica()
+    await finished(quick)
+    look_up, retries = slow.pool.look_up, []
+
+    async def overtaken(session_id):
+        retries.append(await finished(quick, "key", session_id=SESSION))
+        return await look_up(session_id)
+
+    slow.pool.look_up = overtaken
+    told = await story(await slow.begin(question("key", session_id=SESSION)))
+    assert (told.events, slow.pool.jobs) == (retries[0].events, [])
 
 
 async def test_a_follow_up_waits_for_another_replica_to_notice_a_hang_up(replica, monkeypatch):

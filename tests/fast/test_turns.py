@@ -9,7 +9,7 @@ import service
 from service import Refusal, Scheduler, Settings
 from tests.support.fake_pool import FakePool, question, story
 from tests.support.messages import INIT, deltas, result, streamed
-from translator import Failure
+from translator import STUCK_STEPS, Failure, stuck_unless
 
 pytestmark = pytest.mark.anyio
 
@@ -48,12 +48,28 @@ async def test_the_first_reason_to_stop_stands_and_the_slot_is_freed(turns, pool
 
 
 async def test_a_finished_turn_cannot_be_stopped(turns, pool):
-    await turns.begin(question())
-    (turn,) = turns.running
+    run = pool.run
+
+    async def stopped_as_its_engine_is_put_away(job, translation):
+        await run(job, translation)
+        turns.stop(feed, "timeout")
+        await asyncio.sleep(0)
+
+    pool.run = stopped_as_its_engine_is_put_away
     pool.play(INIT, result())
-    await turn.feed.until(lambda: turn.finishing)
-    turn.stop("timeout")
-    assert (await story(turn.feed)).outcome == "complete"
+    feed = await turns.begin(question())
+    assert (await story(feed)).outcome == "complete"
+
+
+async def test_what_fails_after_a_stop_does_not_replace_its_reason(turns, pool, monkeypatch):
+    async def fail_once_stopped(job, translation):
+        turns.stop(feed, "timeout")
+        raise Failure("max_steps")
+
+    pool.run = fail_once_stopped
+    monkeypatch.setattr(service.RecordWriter, "trim_previous_turn", Mock(side_effect=KeyError("bug")))
+    feed = await turns.begin(question())
+    assert (await story(feed)).outcome == "timeout"
 
 
 @pytest.mark.parametrize(("error", "code"), [(Failure("max_steps"), "max_steps"), (KeyError("bug"), "engine_failed")])
@@ -80,6 +96,36 @@ async def test_a_bug_anywhere_in_a_turn_leaves_one_ending_that_the_record_agrees
     told = await asyncio.wait_for(story(await turns.begin(question())), 20)
     assert told.outcome == "engine_failed" and not turns.running and not turns.slots.locked()
     assert [turn.ending for turn in turns.record.turns(INIT.data["session_id"])] in ([], [told.ending])
+
+
+async def test_an_ending_after_a_bug_still_names_the_files(turns, pool, tmp_path, monkeypatch):
+    async def make_a_file(job, translation):
+        job.emit(*translation.feed(INIT))
+        await job.before_change(translation.session_id)
+        (tmp_path / "made.csv").touch()
+        raise Failure("max_steps")
+
+    pool.run = make_a_file
+    monkeypatch.setattr(service.RecordWriter, "end", Mock(side_effect=KeyError("bug")))
+    ending = (await story(await turns.begin(question()))).ending
+    assert (ending["code"], ending["files"]) == ("engine_failed", ["made.csv"])
+
+
+@pytest.mark.parametrize(
+    ("code", "status"), [("stopped", 424), ("interrupted", 424), ("stale_approval", 409), ("engine_failed", 503)]
+)
+def test_before_a_turn_began_only_what_is_worth_a_retry_is_a_5xx(code, status):
+    assert service.status_of({"type": "error", "code": code}, began=False) == status
+
+
+async def test_only_an_engine_that_has_not_moved_is_stuck(monkeypatch):
+    monkeypatch.setattr("translator.STUCK_SECONDS", 0.01)
+    with pytest.raises(TimeoutError):
+        async with stuck_unless(lambda: False):
+            await asyncio.sleep(20)
+    async with stuck_unless(lambda: True):
+        for _ in range(3 * STUCK_STEPS):  # in steps too, so that a slow machine slows both alike
+            await asyncio.sleep(0.01 / STUCK_STEPS)
 
 
 async def test_a_crowd_of_readers_is_woken_less_often(monkeypatch):

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import uuid
 
+import claude_agent_sdk as sdk
+
 from tests.support.lab import put
 from tests.support.offline import PROJECT
 from tests.support.offline_model import bash, script, tool
@@ -55,6 +57,14 @@ def test_the_file_tools_stay_in_the_workspace(server, shared_lab):
     )
     assert [event["is_error"] for event in story.of("tool_result")] == [True] * 8
     assert not (outside / "made.txt").exists()
+
+
+def test_the_file_tools_stay_out_of_a_store_whose_name_looks_like_a_pattern(lab, start):
+    store = lab.root / "store [1] (old)"
+    transcript = store / "projects" / sdk.project_key_for_directory(lab.workspace) / f"{uuid.uuid4()}.jsonl"
+    put(transcript, "hush")
+    story = start(CLAUDE_CONFIG_DIR=store, ANALYST_WARM_ENGINES=0).chat(script(tool("Read", file_path=str(transcript))))
+    assert story.of("tool_result")[0]["is_error"] and "hush" not in story.results[0]
 
 
 def test_grep_sees_files_that_git_ignores(lab, start):

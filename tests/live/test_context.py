@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.support.lab import put
 from tests.support.offline_model import TOO_LONG, bash, script, tool
 
@@ -58,9 +60,10 @@ def test_a_compaction_is_followed_by_all_of_both_and_a_later_engine_knows_that(l
     assert sorted(topics(lab)) == ["catalogue", "notes"]
 
 
-def test_an_edit_reaches_a_turn_that_is_only_a_yes(lab, start):
-    server = start(ANALYST_CATALOGUE="false")
-    waiting = server.chat(script(bash("true"), bash("false"), FINE), mode="approve")
+@pytest.mark.parametrize("steps", [[bash("true"), bash("false")], [bash("false")]], ids=["succeeds", "fails"])
+def test_an_edit_reaches_a_turn_that_is_only_a_yes(lab, start, steps):
+    server = start(ANALYST_CATALOGUE="false", ANALYST_WARM_ENGINES=0)
+    waiting = server.chat(script(*steps, FINE), mode="approve")
     put(lab.workspace / "ANALYST.md", "The year starts in April.")
     assert server.yes(waiting, mode="auto").story().outcome == "complete"
     assert topics(lab) == ["notes"] and "April" in told(lab) and "sales.csv" not in told(lab)

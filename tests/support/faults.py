@@ -4,6 +4,7 @@ A patch maps a dotted name to a value, or to the name of a function here, which 
 """
 
 import asyncio
+import itertools
 import os
 import pkgutil
 import signal
@@ -157,9 +158,13 @@ def never_returning(query):
 
 
 def freezing_the_server(send):
+    """Only once, so that a server which asks again fails its test and does not hang it."""
+    sends = itertools.count()
+
     async def send_and_freeze(*arguments):
         await send(*arguments)
-        os.kill(os.getpid(), signal.SIGSTOP)
+        if next(sends) == 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
 
     return send_and_freeze
 
