@@ -52,7 +52,8 @@ def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(l
         settled(server, 1)
         newest = server.chat(script(bash("true"))).session_id
         request = lab.model_requests()[-1]
-        openings.add(json.dumps([request["tools"], request["system"][1:], request["messages"][0]["content"][:-2]]))
+        whole = json.dumps([request["tools"], request["system"][1:], request["messages"][0]["content"]])
+        openings.add(whole[: whole.index("A question.")])
         server.chat(script(), session_id=(session_id := session_id or newest))
         sizes.append(len(json.dumps(lab.model_requests()[-1]["messages"])))
         server.stop()
