@@ -17,7 +17,7 @@ def test_the_rules_cover_every_route_but_the_health_check(server):
 
 
 def test_with_a_token(start):
-    server = start(ANALYST_TOKEN="open-sesame")
+    server = start(ANALYST_TOKEN="open-sesame", ANALYST_WARM_ENGINES=0)
     asks = {
         "Origin": FRONT_END,
         "Access-Control-Request-Method": "PUT",

@@ -83,7 +83,7 @@ def test_of_several_calls_in_one_message_only_the_approved_one_runs(server, shar
 
 
 def test_a_failure_in_our_own_hook_runs_nothing(lab, start):
-    server = start(patch={"translator.objection_to": None})
+    server = start(patch={"translator.objection_to": None}, ANALYST_WARM_ENGINES=0)
     server.has_planted_bug = True
     story = server.chat(script(RUN), mode="approve")
     assert story.of("tool_result")[0]["is_error"] and runs(lab.workspace) == [] and server.logged("bug")

@@ -46,7 +46,9 @@ def test_uvicorn_serves_it(start):
 def test_the_commands_flags(lab, start):
     version = subprocess.check_output([BIN / "analyst-stream", "--version"], env=lab.environment(), text=True)
     assert version == f"analyst-stream {service.__version__}\n"
-    server = start(command=[BIN / "analyst-stream", "--workspace", "other data"], ANALYST_TOKN="hush")
+    server = start(
+        command=[BIN / "analyst-stream", "--workspace", "other data"], ANALYST_TOKN="hush", ANALYST_WARM_ENGINES=0
+    )
     assert [line["detail"].split()[0] for line in server.logged("unknown_setting")] == ["ANALYST_TOKN"]
     assert "--workspace" in server.logged("workspace_missing")[0]["detail"] and "hush" not in server.log()
     (lab.root / "other data").mkdir()
@@ -99,7 +101,7 @@ def test_secrets_come_from_files_as_an_editor_saves_them(lab, start):
     (lab.root / "token").write_bytes(b"\xef\xbb\xbfsesame-token\r\n")
     (lab.root / "key").write_text("offline-key-in-a-file\n")
     files = {"ANALYST_TOKEN_FILE": lab.root / "token", "ANTHROPIC_API_KEY_FILE": lab.root / "key"}
-    server = start(ANTHROPIC_API_KEY=None, **files)
+    server = start(ANTHROPIC_API_KEY=None, ANALYST_WARM_ENGINES=0, **files)
     assert server.call("GET", "/files").refusal() == (401, "unauthorized")
     server.headers = {"Authorization": "Bearer sesame-token"}
     assert server.chat(script(bash("echo $ANTHROPIC_API_KEY"))).results == ["offline-key-in-a-file"]

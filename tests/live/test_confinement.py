@@ -72,9 +72,11 @@ def test_grep_sees_files_that_git_ignores(lab, start):
     shutil.copy(PROJECT / ".gitignore", lab.root)
     shutil.copy(PROJECT / "workspace/.ignore", lab.workspace)
     put(lab.workspace / "uploaded.csv", "needle")
-    assert "uploaded.csv" in start().chat(script(tool("Grep", pattern="needle"))).results[0]
+    assert "uploaded.csv" in start(ANALYST_WARM_ENGINES=0).chat(script(tool("Grep", pattern="needle"))).results[0]
 
 
 def test_the_tools_setting_takes_tools_away(lab, start):
-    story = start(ANALYST_TOOLS="Read").chat(script(bash("touch a"), tool("Write", file_path="a", content="x")))
+    story = start(ANALYST_TOOLS="Read", ANALYST_WARM_ENGINES=0).chat(
+        script(bash("touch a"), tool("Write", file_path="a", content="x"))
+    )
     assert [event["is_error"] for event in story.of("tool_result")] == [True, True] and story.ending["files"] == []

@@ -1,7 +1,6 @@
 """Clients that stall, one at a time and in a crowd."""
 
 import socket
-import sys
 import time
 from contextlib import ExitStack
 
@@ -46,8 +45,7 @@ def test_every_kind_of_stall_is_closed(lab, start, stall):
 
 
 def test_a_crowd_that_takes_every_descriptor_is_shed_with_little_logged(start, stall):
-    serve = "from tests.support import faults; faults.serve({'service.SILENCE_SECONDS': 600})"
-    server = start(command=["sh", "-c", 'ulimit -n 200 && exec "$@"', "sh", sys.executable, "-c", serve])
+    server = start(patch={"service.SILENCE_SECONDS": 600, "service.main": "with_200_descriptors"})
     eventually(lambda: server.health()["idle"])
     server.has_planted_bug = True  # asyncio reports a failed accept with a traceback
     for number in range(300):

@@ -46,7 +46,7 @@ def test_a_job_is_accepted_at_once_and_collected_later(server, latch):
 
 
 def test_a_reader_that_stalls_is_dropped_and_the_turn_goes_on(lab, start):
-    server = start(patch={"service.STALL_SECONDS": 1.5})
+    server = start(patch={"service.STALL_SECONDS": 1.5}, ANALYST_WARM_ENGINES=0)
     stalled = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1000, **gate(".go")}), detach=True)
     stalled.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     session_id = stalled.until("session_start")["session_id"]

@@ -35,18 +35,22 @@ def test_a_failing_model_api(server, status, code, advice):
 
 
 def test_a_wrong_key_is_not_retried_for_long(lab, start):
-    assert start().chat(script({"status": 401})).outcome == "model_auth"
+    assert start(ANALYST_WARM_ENGINES=0).chat(script({"status": 401})).outcome == "model_auth"
     assert len(lab.model_requests()) == 2
 
 
 def test_a_missing_key(start):
-    assert start(ANTHROPIC_API_KEY=None).chat("hi").outcome == "model_auth"
+    assert start(ANTHROPIC_API_KEY=None, ANALYST_WARM_ENGINES=0).chat("hi").outcome == "model_auth"
 
 
 def test_a_model_api_that_is_down(start):
     with socket.socket() as deaf:  # held, so that no other test's server takes the port
         deaf.bind(("127.0.0.1", 0))
-        server = start(ANTHROPIC_BASE_URL=f"http://127.0.0.1:{deaf.getsockname()[1]}", CLAUDE_CODE_MAX_RETRIES=1)
+        server = start(
+            ANTHROPIC_BASE_URL=f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            CLAUDE_CODE_MAX_RETRIES=1,
+            ANALYST_WARM_ENGINES=0,
+        )
         story = server.chat("hi")
     assert story.outcome == "model_unavailable" and "connection" in story.of("retry")[0]["reason"]
 
@@ -119,7 +123,7 @@ def test_a_server_ends_the_helpers_that_a_killed_one_left_and_no_others(lab, sta
 
 
 def test_a_frozen_engine_is_killed_when_its_turn_is_stopped(start):
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start(patch={"translator.EXIT_SECONDS": 0.2}, ANALYST_WARM_ENGINES=0)
     exchange = server.ask(script({"text": "word ", "repeat": 9999, "pace": 0.05}))
     exchange.until("text_delta")
     (engine,) = server.engines()
@@ -139,21 +143,23 @@ def test_a_fault_in_our_own_code(start):
 
 def test_the_step_and_budget_limits_end_a_runaway(start):
     runaway = script(*[bash("true")] * 9)
-    steps = start(ANALYST_MAX_STEPS=2).chat(runaway).ending
-    budget = start(ANALYST_MAX_BUDGET_USD=2.5 * CALL_COST).chat(runaway).ending
+    steps = start(ANALYST_MAX_STEPS=2, ANALYST_WARM_ENGINES=0).chat(runaway).ending
+    budget = start(ANALYST_MAX_BUDGET_USD=2.5 * CALL_COST, ANALYST_WARM_ENGINES=0).chat(runaway).ending
     assert (steps["code"], steps["total_cost_usd"]) == ("max_steps", 2 * CALL_COST)
     assert (budget["code"], budget["total_cost_usd"]) == ("max_budget", 3 * CALL_COST)
 
 
 def test_the_time_limit_stops_the_command_and_reports_what_was_made(lab, start):
-    server = start(patch={"service.RunningTurn._publish": "timing_out_in_a_command"})
+    server = start(patch={"service.RunningTurn._publish": "timing_out_in_a_command"}, ANALYST_WARM_ENGINES=0)
     story = server.chat(script(bash("sleep 99 & echo x > made.txt; wait")))
     assert (story.outcome, story.ending["files"], story.results) == ("timeout", ["made.txt"], [])
     eventually(lambda: not lab.processes("sleep 99"))
 
 
 def test_the_time_limit_is_the_setting(start):
-    assert start(ANALYST_TIMEOUT_SECONDS=0.5).chat(script(bash("sleep 99"))).outcome == "timeout"
+    assert (
+        start(ANALYST_TIMEOUT_SECONDS=0.5, ANALYST_WARM_ENGINES=0).chat(script(bash("sleep 99"))).outcome == "timeout"
+    )
 
 
 def test_each_turn_logs_one_line_with_no_prompt_and_no_secret(server):

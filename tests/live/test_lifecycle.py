@@ -56,7 +56,7 @@ def test_hanging_up_at_any_moment_frees_the_slot(lab, start, warm):
 
 @pytest.mark.parametrize("patience", [3, 0], ids=["engine leaves", "engine killed"])
 def test_a_client_that_stops_reading_is_dropped(start, patience):
-    server = start(patch={"service.STALL_SECONDS": 0.5, "translator.EXIT_SECONDS": patience})
+    server = start(patch={"service.STALL_SECONDS": 0.5, "translator.EXIT_SECONDS": patience}, ANALYST_WARM_ENGINES=0)
     exchange = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1500, **bash("sleep 99")}))
     exchange.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     eventually(lambda: server.outcomes() == ["client_left"], 40)

@@ -1,10 +1,8 @@
 """Nothing that a command can write is later run or read outside the wall. These run without root's capabilities."""
 
-import subprocess
 import sys
 
 from tests.support.lab import eventually, put, without_capabilities
-from tests.support.offline import BIN
 from tests.support.offline_model import bash, script, tool
 
 SERVE = without_capabilities(sys.executable, "-m", "service")
@@ -24,7 +22,9 @@ def test_what_is_planted_on_a_relative_path_or_for_a_start_up_file_runs_only_beh
     put(lab.workspace / "bunfig.toml", 'preload = ["./planted.js"]')
     put(lab.workspace / "planted.js", f"require('fs').writeFileSync('{outside}', 'bun')")
     variables = {"PATH": "bin:/usr/bin:/bin", "PYTHONPATH": f"lib:{lab.environment()['PYTHONPATH']}"}
-    server = start(command=SERVE, ANALYST_SANDBOX=wall, BASH_ENV=lab.home / "environment", **variables)
+    server = start(
+        command=SERVE, ANALYST_SANDBOX=wall, BASH_ENV=lab.home / "environment", ANALYST_WARM_ENGINES=0, **variables
+    )
     helpers = [tool("Read", file_path=f"{lab.workspace}/scan.pdf", pages="1"), tool("Grep", pattern="S01")]
     story = server.chat(script(bash("teams-tool; cd lib && cd ..; python3 -c 'import team'"), *helpers))
     assert story.results[0] == "planted\nimported" and not outside.exists(), outside.exists() and outside.read_text()
@@ -32,10 +32,8 @@ def test_what_is_planted_on_a_relative_path_or_for_a_start_up_file_runs_only_beh
 
 def test_a_search_path_into_the_workspace_stops_the_start_unless_there_is_no_wall(lab, start, landlock):
     variables = {"LD_LIBRARY_PATH": lab.workspace / "lib"}
-    env = lab.environment(ANALYST_SANDBOX="auto", **variables)
-    refused = subprocess.run([BIN / "analyst-stream"], env=env, capture_output=True, text=True, timeout=60)
-    (line,) = refused.stderr.splitlines()
-    assert refused.returncode == 1 and line.startswith("LD_LIBRARY_PATH leads into the workspace")
+    line = lab.refusal_to_start(ANALYST_SANDBOX="auto", **variables)
+    assert line.startswith("LD_LIBRARY_PATH leads into the workspace")
     assert start(ANALYST_WARM_ENGINES=0, **variables).health()["problem"] is None
 
 
@@ -46,8 +44,12 @@ def test_a_folder_that_a_command_shuts_opens_no_hidden_link_even_after_a_restart
     put(lab.workspace / "shut", f"chmod 000 {lab.home}")
     settings = {"command": SERVE, "ANALYST_SANDBOX": landlock, "CLAUDE_CONFIG_DIR": lab.root / "claude"}
     try:
-        before, _, after = start(**settings).chat(script(bash("sh look"), bash("sh shut"), bash("sh look"))).results
-        restarted = start(**settings)
+        before, _, after = (
+            start(ANALYST_WARM_ENGINES=0, **settings)
+            .chat(script(bash("sh look"), bash("sh shut"), bash("sh look")))
+            .results
+        )
+        restarted = start(ANALYST_WARM_ENGINES=0, **settings)
         assert "Permission denied" in before and "could not be confined" in after
         assert restarted.health()["confinement"] == landlock
     finally:

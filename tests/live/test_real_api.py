@@ -46,7 +46,7 @@ def test_a_lifted_spend_limit_is_not_held_against_a_later_rush(server):
 
 
 def test_a_logins_limit(start):
-    server = start(ANTHROPIC_API_KEY=None, CLAUDE_CODE_OAUTH_TOKEN="offline-dummy-login")
+    server = start(ANTHROPIC_API_KEY=None, CLAUDE_CODE_OAUTH_TOKEN="offline-dummy-login", ANALYST_WARM_ENGINES=0)
     assert_incurable(server.chat(script({"status": 429, "headers": LOGIN_LIMIT})), "model_error", "until 2100-01-01")
 
 
@@ -58,7 +58,7 @@ def test_an_untrusted_certificate(lab, start):
     with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as gateway:
         gateway.socket = context.wrap_socket(gateway.socket, server_side=True)
         threading.Thread(target=gateway.serve_forever, daemon=True).start()
-        story = start(ANTHROPIC_BASE_URL=f"https://127.0.0.1:{gateway.server_port}").chat("hi")
+        story = start(ANTHROPIC_BASE_URL=f"https://127.0.0.1:{gateway.server_port}", ANALYST_WARM_ENGINES=0).chat("hi")
         gateway.shutdown()
     assert_incurable(story, "model_error", "NODE_EXTRA_CA_CERTS")
 
@@ -67,13 +67,19 @@ def test_an_untrusted_certificate(lab, start):
 def test_bedrock_gets_a_mapped_name_and_its_refusal_is_about_cloud_credentials(lab, start, credentials):
     on_loopback = dict.fromkeys(("ANTHROPIC_BEDROCK_BASE_URL", "AWS_ENDPOINT_URL"), lab.model.url)
     bedrock = {"CLAUDE_CODE_USE_BEDROCK": 1, "AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
-    assert_incurable(start(**bedrock, **on_loopback, **credentials).chat("hi"), "model_auth", "cloud credentials")
+    assert_incurable(
+        start(ANALYST_WARM_ENGINES=0, **bedrock, **on_loopback, **credentials).chat("hi"),
+        "model_auth",
+        "cloud credentials",
+    )
     names = {request["model"] for request in lab.model_requests() if request["max_tokens"] > 1}  # not its probes
     assert names == ({"us.anthropic.claude-haiku-4-5-20251001-v1:0"} if credentials else set())
 
 
 def test_no_other_model_answers_after_a_refusal(lab, start):
-    story = start(ANALYST_MODEL="claude-opus-5-5").chat(script({"text": "Half an answer.", "stop_reason": "refusal"}))
+    story = start(ANALYST_MODEL="claude-opus-5-5", ANALYST_WARM_ENGINES=0).chat(
+        script({"text": "Half an answer.", "stop_reason": "refusal"})
+    )
     assert (story.outcome, story.prose) == ("model_error", "Half an answer.") and "declined" in story.ending["message"]
     assert [request["model"] for request in lab.model_requests()] == ["claude-opus-5-5"]
 
@@ -120,5 +126,7 @@ def test_a_call_with_no_words_can_be_the_whole_job_but_not_a_plan(server, mode, 
 
 def test_a_refused_foundry_key_is_given_its_own_cure(lab, start):
     foundry = {"CLAUDE_CODE_USE_FOUNDRY": 1, "ANTHROPIC_FOUNDRY_BASE_URL": lab.model.url}
-    server = start(**foundry, ANTHROPIC_FOUNDRY_API_KEY="offline-dummy-key", ANTHROPIC_API_KEY=None)
+    server = start(
+        ANALYST_WARM_ENGINES=0, **foundry, ANTHROPIC_FOUNDRY_API_KEY="offline-dummy-key", ANTHROPIC_API_KEY=None
+    )
     assert_incurable(server.chat(script({"status": 401})), "model_auth", "ANTHROPIC_FOUNDRY_API_KEY")

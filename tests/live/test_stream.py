@@ -11,9 +11,10 @@ import httpx
 import pytest
 from PIL import Image
 
+import service
 from tests.demo import answers
 from tests.support.offline import PROJECT
-from tests.support.offline_model import CALL_COST, bash, script, tool
+from tests.support.offline_model import CALL_COST, bash, gate, script, tool
 from tests.tools import sample_data
 
 
@@ -116,10 +117,16 @@ def test_odd_bytes_and_odd_unicode_pass(server):
     assert story.prose == odd and story.results[0].startswith("caf\ufffd") and story.results[0].endswith("end")
 
 
-def test_httpx_on_its_default_timeout_outlasts_a_slow_tool(server):
+def test_httpx_on_its_default_timeout_outlasts_a_slow_tool(lab, start):
+    server, text = start(patch={"service.KEEP_ALIVE_SECONDS": 0.05}, ANALYST_WARM_ENGINES=0), ""
     with httpx.Client(trust_env=False) as client:
-        text = client.post(f"{server.url}/chat", json={"message": script(bash("sleep 5.5"))}).text
-    assert "\n\n: ping" in text and '"type": "complete"' in text
+        assert client.timeout.read > service.KEEP_ALIVE_SECONDS
+        with client.stream("POST", f"{server.url}/chat", json={"message": script(gate(".go"))}) as response:
+            for piece in response.iter_text():
+                text += piece
+                if text.partition("tool_use_start")[2].count("\n\n: ping") >= 2:
+                    (lab.workspace / ".go").touch()
+    assert (lab.workspace / ".go").exists() and '"type": "complete"' in text
 
 
 def test_refusals_share_one_body_and_never_reach_the_model(server, shared_lab):

@@ -5,7 +5,6 @@ import os
 import shlex
 import signal
 import socket
-import subprocess
 
 import psutil
 import pytest
@@ -52,7 +51,7 @@ def test_a_command_finds_no_secret_and_writes_only_in_its_two_folders(lab, start
 
 
 def test_a_command_reaches_no_socket_and_still_runs_in_parallel(lab, start, wall):
-    server = start(ANALYST_SANDBOX=wall)
+    server = start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
     with (
         socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp,
         socket.create_server(str(lab.root / "stream"), family=socket.AF_UNIX) as unix_stream,
@@ -133,7 +132,7 @@ def without_bubblewrap(lab):
 
 @pytest.mark.usefixtures("landlock")
 def test_where_bubblewrap_cannot_run_landlock_stands_in(start, without_bubblewrap):
-    server = start(ANALYST_SANDBOX="on", **without_bubblewrap)
+    server = start(ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0, **without_bubblewrap)
     assert server.health()["confinement"] == "landlock"
     assert server.chat(script(python("import sys; print(sys.executable)"))).results == [f"{BIN}/python3"]
 
@@ -143,14 +142,12 @@ def test_where_neither_wall_stands(lab, start, without_bubblewrap):
     # Landlock cannot hide a credential that is kept in the workspace.
     neither = without_bubblewrap | {"GOOGLE_APPLICATION_CREDENTIALS": lab.workspace / "cloud.json"}
     reasons = {"bubblewrap": "No permissions", "landlock": "cloud.json cannot be hidden"}
-    server = start(ANALYST_SANDBOX="auto", **neither)
+    server = start(ANALYST_SANDBOX="auto", ANALYST_WARM_ENGINES=0, **neither)
     assert all(reason in server.logged("sandbox_off")[0]["detail"] for reason in reasons.values())
     assert [server.health()[name] for name in ("sandbox", "confinement", "problem")] == [False, None, None]
     for setting in ("on", *reasons):
-        env = lab.environment(ANALYST_SANDBOX=setting, **neither)
-        refused = subprocess.run([BIN / "analyst-stream"], env=env, capture_output=True, text=True, timeout=60)
-        (line,) = refused.stderr.splitlines()
-        assert refused.returncode == 1 and line.startswith("ANALYST_SANDBOX")
+        line = lab.refusal_to_start(ANALYST_SANDBOX=setting, **neither)
+        assert line.startswith("ANALYST_SANDBOX")
         assert {name for name, reason in reasons.items() if reason in line} == (
             {setting} & set(reasons) or set(reasons)
         )

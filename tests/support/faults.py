@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import os
 import pkgutil
+import resource
 import signal
 from unittest import mock
 
@@ -176,4 +177,9 @@ def heeding_sighup(main):
 
 def under_nohup(main):
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    return main
+
+
+def with_200_descriptors(main):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
     return main

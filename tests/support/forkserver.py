@@ -43,16 +43,20 @@ class Forked:
 
 @contextmanager
 def forkserver():
-    """Yields a function that forks one service. The parent's environment is built from nothing too."""
+    """Yields a function that forks one service. The parent's environment is built from nothing too.
+
+    It gives the process or, with `to_its_end`, its exit status.
+    """
     command = [sys.executable, "-m", __name__]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     one_at_a_time = threading.Lock()
     with subprocess.Popen(command, env={"LANG": "C.UTF-8"}, cwd=PROJECT, text=True, **pipes) as parent:
 
-        def fork(**order):
+        def fork(to_its_end=False, **order):
             with one_at_a_time:
-                print(json.dumps(order, default=str), file=parent.stdin, flush=True)
-                return Forked(int(parent.stdout.readline()))
+                print(json.dumps([to_its_end, order], default=str), file=parent.stdin, flush=True)
+                answer = int(parent.stdout.readline())
+            return answer if to_its_end else Forked(answer)
 
         yield fork
 
@@ -61,11 +65,24 @@ def wait_for_an_order():
     """Returns only in a child."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that they leave no zombies
     for line in sys.stdin:
+        to_its_end, order = json.loads(line)
         pid = os.fork()
         if pid == 0:
-            return json.loads(line)
-        print(pid, flush=True)
+            if to_its_end:
+                report_a_childs_status()
+            return order
+        if not to_its_end:
+            print(pid, flush=True)
     sys.exit()
+
+
+def report_a_childs_status():
+    """Returns only in that child. The first parent ignores its children, so it learns no status."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if pid := os.fork():
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+        os._exit(0)
+    signal.alarm(60)  # ends one that was meant to exit, and serves
 
 
 def become(env, cwd, log_path, arguments):

@@ -118,6 +118,16 @@ class Lab:
         assert process.poll() is None, server.log()
         return server
 
+    def refusal_to_start(self, *arguments, **variables):
+        """The one line with which the service exits."""
+        log_path = self.root / "refusal.log"
+        log_path.write_text("")
+        order = {"env": self.environment(**variables), "cwd": self.root, "log_path": log_path, "patch": {}}
+        status = self._fork(to_its_end=True, arguments=["--port", str(free_port()), *arguments], **order)
+        lines = log_path.read_text().splitlines()
+        assert (status, len(lines)) == (1, 1), lines
+        return lines[0]
+
     def on_small_disk(self, folder, size):
         """A command that serves with a small disk of its own at `folder`, or None where that is not allowed."""
         folder.mkdir()
