@@ -115,7 +115,7 @@ async def test_an_ending_after_a_bug_still_names_the_files(turns, pool, tmp_path
     ("code", "status"), [("stopped", 424), ("interrupted", 424), ("stale_approval", 409), ("engine_failed", 503)]
 )
 def test_before_a_turn_began_only_what_is_worth_a_retry_is_a_5xx(code, status):
-    assert service.status_of({"type": "error", "code": code}, began=False) == status
+    assert service.status_of({"type": "error", "code": code}, has_begun=False) == status
 
 
 async def test_only_an_engine_that_has_not_moved_is_stuck(monkeypatch):

@@ -76,7 +76,6 @@ def test_grep_sees_files_that_git_ignores(lab, start):
 
 
 def test_the_tools_setting_takes_tools_away(lab, start):
-    story = start(ANALYST_TOOLS="Read", ANALYST_WARM_ENGINES=0).chat(
-        script(bash("touch a"), tool("Write", file_path="a", content="x"))
-    )
+    server = start(ANALYST_TOOLS="Read", ANALYST_WARM_ENGINES=0)
+    story = server.chat(script(bash("touch a"), tool("Write", file_path="a", content="x")))
     assert [event["is_error"] for event in story.of("tool_result")] == [True, True] and story.ending["files"] == []

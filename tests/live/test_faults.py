@@ -157,9 +157,8 @@ def test_the_time_limit_stops_the_command_and_reports_what_was_made(lab, start):
 
 
 def test_the_time_limit_is_the_setting(start):
-    assert (
-        start(ANALYST_TIMEOUT_SECONDS=0.5, ANALYST_WARM_ENGINES=0).chat(script(bash("sleep 99"))).outcome == "timeout"
-    )
+    server = start(ANALYST_TIMEOUT_SECONDS=0.5, ANALYST_WARM_ENGINES=0)
+    assert server.chat(script(bash("sleep 99"))).outcome == "timeout"
 
 
 def test_each_turn_logs_one_line_with_no_prompt_and_no_secret(server):

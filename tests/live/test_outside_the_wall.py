@@ -44,11 +44,8 @@ def test_a_folder_that_a_command_shuts_opens_no_hidden_link_even_after_a_restart
     put(lab.workspace / "shut", f"chmod 000 {lab.home}")
     settings = {"command": SERVE, "ANALYST_SANDBOX": landlock, "CLAUDE_CONFIG_DIR": lab.root / "claude"}
     try:
-        before, _, after = (
-            start(ANALYST_WARM_ENGINES=0, **settings)
-            .chat(script(bash("sh look"), bash("sh shut"), bash("sh look")))
-            .results
-        )
+        server = start(ANALYST_WARM_ENGINES=0, **settings)
+        before, _, after = server.chat(script(bash("sh look"), bash("sh shut"), bash("sh look"))).results
         restarted = start(ANALYST_WARM_ENGINES=0, **settings)
         assert "Permission denied" in before and "could not be confined" in after
         assert restarted.health()["confinement"] == landlock

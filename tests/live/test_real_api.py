@@ -67,19 +67,15 @@ def test_an_untrusted_certificate(lab, start):
 def test_bedrock_gets_a_mapped_name_and_its_refusal_is_about_cloud_credentials(lab, start, credentials):
     on_loopback = dict.fromkeys(("ANTHROPIC_BEDROCK_BASE_URL", "AWS_ENDPOINT_URL"), lab.model.url)
     bedrock = {"CLAUDE_CODE_USE_BEDROCK": 1, "AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
-    assert_incurable(
-        start(ANALYST_WARM_ENGINES=0, **bedrock, **on_loopback, **credentials).chat("hi"),
-        "model_auth",
-        "cloud credentials",
-    )
+    server = start(ANALYST_WARM_ENGINES=0, **bedrock, **on_loopback, **credentials)
+    assert_incurable(server.chat("hi"), "model_auth", "cloud credentials")
     names = {request["model"] for request in lab.model_requests() if request["max_tokens"] > 1}  # not its probes
     assert names == ({"us.anthropic.claude-haiku-4-5-20251001-v1:0"} if credentials else set())
 
 
 def test_no_other_model_answers_after_a_refusal(lab, start):
-    story = start(ANALYST_MODEL="claude-opus-5-5", ANALYST_WARM_ENGINES=0).chat(
-        script({"text": "Half an answer.", "stop_reason": "refusal"})
-    )
+    server = start(ANALYST_MODEL="claude-opus-5-5", ANALYST_WARM_ENGINES=0)
+    story = server.chat(script({"text": "Half an answer.", "stop_reason": "refusal"}))
     assert (story.outcome, story.prose) == ("model_error", "Half an answer.") and "declined" in story.ending["message"]
     assert [request["model"] for request in lab.model_requests()] == ["claude-opus-5-5"]
 
