@@ -31,7 +31,8 @@ The log                 one JSON object a line
 The application         the start and the shutdown
 
 Blocking work goes to two sets of threads, so that no number of requests can hold up a turn: routes
-use `run_in_threadpool`, and turns use `asyncio.to_thread`. Each side has a scanner of its own too.
+use `run_in_threadpool`, and turns, with the look-up that comes before one, use `asyncio.to_thread`.
+Each side has a scanner of its own too.
 """
 
 from __future__ import annotations
@@ -66,7 +67,7 @@ from array import array
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from email.utils import formatdate, parsedate_to_datetime
@@ -1000,6 +1001,7 @@ async def health(request: Request) -> Response:
 
 # Failures that only whoever runs the server can cure.
 FOR_THE_OPERATOR = ("model_auth", "disk_full", "workspace_missing", "engine_failed")
+REHEARSAL_SECONDS = 5  # one before every turn would add half a millisecond to each
 QUEUE_PER_SLOT = 4  # requests that may wait, for each turn that may run
 MAX_TURN_BYTES = 64_000_000  # no slow reader holds an engine back, so its events need a limit
 
@@ -1028,6 +1030,7 @@ class Scheduler:
         self.slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
         self.running: dict[RunningTurn, asyncio.Task[None]] = {}  # the queued ones too
         self._closing = False
+        self._rehearsal_holds_until = 0.0
 
     async def begin(self, question: Question) -> Feed:
         """The feed of a new turn or, for a retry, of the one that its key began."""
@@ -1039,6 +1042,7 @@ class Scheduler:
             found = await self._look_up(question.session_id) if question.session_id else None
             # No other request for that conversation or key is in this block, on any replica.
             async with self.record.locked(session_id=question.session_id, key_digest=key_digest):
+                # Look again, since a twin of this request may have taken the key meanwhile.
                 return await self._earlier_try(question) or self._enqueue(question, found)
         except OSError as error:
             if error.errno in OUT_OF_DESCRIPTORS:
@@ -1046,9 +1050,8 @@ class Scheduler:
             return turned_away(question, Failure.cannot_store(explained(error)))
 
     async def _earlier_try(self, question: Question) -> Feed | None:
-        def find() -> Feed | None:
-            # Version 0.3 kept a quoted key's quotes.
-            for key in (f"{question.key}", f'"{question.key}"'):
+        def find(bare: str) -> Feed | None:
+            for key in (bare, f'"{bare}"'):  # version 0.3 kept a quoted key's quotes
                 earlier = self.record.holder_of(key)
                 if earlier and earlier.head:
                     if earlier.head.fingerprint != replace(question, key=key).fingerprint():
@@ -1056,7 +1059,7 @@ class Scheduler:
                     return self.record.feed_of(earlier)
             return None
 
-        return await asyncio.to_thread(find) if question.key else None
+        return await asyncio.to_thread(find, question.key) if question.key else None
 
     async def _look_up(self, session_id: str) -> Snapshot:
         latest = await self.record.latest_once_settled(session_id)
@@ -1162,15 +1165,18 @@ class Scheduler:
         }
 
     def _find_any_problem(self) -> Failure | None:
-        return self.find_problem(with_a_key=True) or self.pool.why_none_could_start()
+        return self.find_problem(thorough=True) or self.pool.why_none_could_start()
 
-    def find_problem(self, *, with_a_key: bool = False) -> Failure | None:
+    def find_problem(self, *, thorough: bool = False) -> Failure | None:
         """What would fail a turn just now. It finds out by storing what a turn stores."""
         if missing := self.workspace.why_missing():
             return Failure("workspace_missing", missing)
         try:
-            with self.record.rehearsal(with_a_key=with_a_key):
-                self.transcripts.rehearse()
+            if thorough or time.monotonic() > self._rehearsal_holds_until:
+                self._rehearsal_holds_until = 0.0  # if it fails, the next turn tries too
+                self.record.rehearse(with_a_key=thorough)
+                self._rehearsal_holds_until = time.monotonic() + REHEARSAL_SECONDS
+            self.transcripts.rehearse()
         except OSError as error:
             if error.errno not in OUT_OF_DESCRIPTORS:
                 return Failure.cannot_store(explained(error))
@@ -1290,8 +1296,9 @@ class RunningTurn:
     def _publish(self, event: Progress) -> None:
         self._writer.append(event)
         self._stats.count(event)
-        if event["type"] == "session_start" and not self._writer.join(event["session_id"]):
-            self.stop("disk_full")  # no replica could find it, nor know its conversation is busy
+        if event["type"] == "session_start":
+            if not self._writer.enter_conversation(event["session_id"]):
+                self.stop("disk_full")  # no replica could find it, nor know that it is running
         elif event["type"] == "tool_result":
             self._artifacts.look()
         if self.feed.size > MAX_TURN_BYTES:
@@ -1304,9 +1311,10 @@ class RunningTurn:
         else:
             ending = self._translation.ending(files, self._stats.worked_ms())
         if_not_stored = self._translation.error(Failure.not_stored(), files)
-        ending = self._writer.end(self._request_to_a_person(ending), ending, if_not_stored)
+        request = self._request_to_a_person(ending)
+        sent = self._writer.end(ending, just_before=request, if_not_stored=if_not_stored)
         session_id = self._translation.session_id or self._job.session_id
-        self._stats.log_turn(session_id, ending, self._translation, failure)
+        self._stats.log_turn(session_id, sent, self._translation, failure)
 
     def _request_to_a_person(self, ending: Ending) -> Progress | None:
         """The event that comes just before the ending, if a person is to decide something."""
@@ -2076,8 +2084,7 @@ class Record:
         for path in older_than(SWEEP_SECONDS, self._folder(), f"{REHEARSAL}*"):
             shutil.rmtree(path, ignore_errors=True)
 
-    @contextmanager
-    def rehearsal(self, *, with_a_key: bool) -> Iterator[None]:
+    def rehearse(self, *, with_a_key: bool) -> None:
         """Put a turn on record and take it off again. It raises whatever a real one would."""
         folder = self._folder()
         name = REHEARSAL + new_turn_id()
@@ -2085,8 +2092,7 @@ class Record:
         head = RecordHead(name, name, None, "auto", time.time(), 0, key, None)
         try:
             os.close(create_file(folder / "lock"))
-            with closing(RecordWriter(folder, head)):
-                yield
+            RecordWriter(folder, head).close()
         finally:
             remove_files(folder / "keys" / name, folder / name / "1")
             with suppress(OSError):
@@ -2227,7 +2233,7 @@ class RecordWriter:
         os.link(self._path, place)
         self._place = place
 
-    def join(self, session_id: str) -> bool:
+    def enter_conversation(self, session_id: str) -> bool:
         """Take its place in a new conversation. Nothing awaits between session_start and this."""
         if self._place is None:
             with suppress(OSError):
@@ -2247,14 +2253,14 @@ class RecordWriter:
         self._write(line_of(event))
         self.feed.append(event)
 
-    def end(self, last_event: Progress | None, ending: Ending, if_not_stored: Ending) -> Ending:
+    def end(self, ending: Ending, *, just_before: Progress | None, if_not_stored: Ending) -> Ending:
         """Gives the ending that the readers get, which is the one that the record will give."""
         has_begun = self.feed.start is not None
         ending = self.head.with_advice(ending, keeps_its_key=has_begun)
-        last_lines = (line_of(last_event) if last_event else b"") + line_of(ending)
+        last_lines = (line_of(just_before) if just_before else b"") + line_of(ending)
         if self._write_all_or_none(last_lines):
-            if last_event:
-                self.feed.append(last_event)
+            if just_before:
+                self.feed.append(just_before)
         else:
             with suppress(OSError):
                 os.fchmod(self._descriptor, ENDING_LOST)

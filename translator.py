@@ -296,6 +296,7 @@ class Translation:
         self.output: dict[str, Any] | None = None
         self.last_message_id: str | None = None
         self.made_a_call = False
+        self.awaits_a_tool = False
         self._prose = Prose()
         self._retries = Retries()
         self._bill = Bill()
@@ -303,7 +304,6 @@ class Translation:
         self._output_calls = OutputCalls()
         self._schema: dict[str, Any] = {}
         self._has_schema = False
-        self._awaits_a_tool = False
         self._compacting = False
 
     def feed(self, message: sdk.Message) -> list[Progress]:
@@ -472,7 +472,7 @@ class Translation:
                 self._output_calls.note_call(block.id)
             case sdk.ToolUseBlock():
                 self.made_a_call = True
-                self._awaits_a_tool = True
+                self.awaits_a_tool = True
                 events.append(tool_use_start(block.id, block.name, clip(block.input)))
         return events
 
@@ -484,7 +484,7 @@ class Translation:
             if not block.is_error:
                 self._output_calls.note_accepted(block.tool_use_id)
             return []
-        self._awaits_a_tool = False
+        self.awaits_a_tool = False
         self._prose.next_step()
         self._retries.next_step()
         return [tool_result(block.tool_use_id, block.content, block.is_error)]
@@ -533,7 +533,7 @@ class Translation:
             LIMITS.get(result.subtype) == "max_budget"
             and result.stop_reason == "end_turn"
             and self._prose.step_has_text()
-            and not self._awaits_a_tool
+            and not self.awaits_a_tool
             and not self._has_schema
         )
 
@@ -1283,6 +1283,7 @@ class Pool:
         self._all: set[Engine] = set()  # until their processes are gone
         self._closing: set[asyncio.Task[None]] = set()
         self._turn_ended = asyncio.Event()
+        self._turns: set[Translation] = set()  # in progress
         self._last_turn_began = 0.0
         self._start_is_in_doubt = False  # until a blank engine has been tried
         # If a burst's engines all started at once, none would be ready until nearly all were.
@@ -1299,9 +1300,13 @@ class Pool:
     async def run(self, job: Job, translation: Translation) -> None:
         """Run one turn, to its result or to a `Failure`. Cancelling this stops the agent."""
         self._last_turn_began = time.monotonic()
-        engine = self._take_idle(job) or await self._add_when_room(job)
-        while not await self._try_on(engine, job, translation):
-            engine = await self._add_when_room(job)
+        self._turns.add(translation)
+        try:
+            engine = self._take_idle(job) or await self._add_when_room(job)
+            while not await self._try_on(engine, job, translation):
+                engine = await self._add_when_room(job)
+        finally:
+            self._turns.remove(translation)
 
     async def _try_on(self, engine: Engine, job: Job, translation: Translation) -> bool:
         """False if the turn has not begun and needs another engine."""
@@ -1454,7 +1459,7 @@ class Pool:
             self._turn_ended.clear()
             self._retire_unwanted()
             try:
-                while engine := self._next_to_make_blank():
+                while engine := self._claim_engine_to_blank():
                     await self._make_blank(engine)
                     backoff = 1
             except Exception as error:
@@ -1473,7 +1478,8 @@ class Pool:
             if expired or not self._warm or not engine.fit():
                 self._retire(engine)
 
-    def _next_to_make_blank(self) -> Engine | None:
+    def _claim_engine_to_blank(self) -> Engine | None:
+        """At the cap, take the longest idle. Below it, add one if this is a good moment."""
         blanks = sum(engine.blank for engine in self._idle)
         if self._at_cap():
             if blanks or len(self._idle) < 2:  # the latest conversation keeps its engine
@@ -1482,11 +1488,17 @@ class Pool:
             del self._idle[engine]
             return engine
         wanted = blanks < self._warm or self.start_problem is not None or self._start_is_in_doubt
-        in_a_lull = time.monotonic() - self._last_turn_began > LULL_SECONDS
-        none_starting = all(engine.started for engine in self._all)
-        if wanted and in_a_lull and none_starting and self._config.workspace.is_dir():
+        if wanted and self._can_spare_a_core(blanks) and self._config.workspace.is_dir():
             return self._add()
         return None
+
+    def _can_spare_a_core(self, blanks: int) -> bool:
+        """A start takes one for a while. It is best made while every turn waits for the model."""
+        turn_just_began = time.monotonic() - self._last_turn_began < LULL_SECONDS
+        if turn_just_began or not all(engine.started for engine in self._all):
+            return False
+        running_short = blanks <= self._warm // 2
+        return running_short or not any(turn.awaits_a_tool for turn in self._turns)
 
     async def _make_blank(self, engine: Engine) -> None:
         try:
@@ -1588,6 +1600,7 @@ class Engine:
         self._context = job.context
         translation.count_from(self._conversation.totals)
         translation.expect(job.start_options.schema)
+        # An engine that was idle may have frozen meanwhile, so its session_start is timed.
         async with stuck_unless(lambda: translation.has_begun or not was_idle):
             await self._send(job, translation)
             await self._relay(job, translation)

@@ -176,3 +176,15 @@ def test_an_engine_that_is_closed_as_it_is_cleared_leaves_no_empty_conversation(
     eventually(lambda: (lab.root / "sent").exists() and lab.transcripts())
     server.stop()
     assert not lab.transcripts()
+
+
+def test_an_engine_is_not_started_beside_a_command_while_enough_are_ready(lab, start):
+    server = start(ANALYST_WARM_ENGINES=3, patch={"translator.LULL_SECONDS": 0.5, "translator.TEND_SECONDS": 0.01})
+    eventually(lambda: server.health()["idle"] == 3)
+    first = server.ask(script(bash("sleep 1; touch slept; sleep 99")))
+    eventually((lab.workspace / "slept").exists)
+    assert len(server.engines()) == 3
+    second = server.ask(script(bash("sleep 99")))
+    eventually(lambda: len(server.engines()) == 4)
+    first.hang_up()
+    second.hang_up()
