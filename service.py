@@ -2443,10 +2443,8 @@ class FileFeed(Feed):
 
 
 def is_being_written(descriptor: int) -> bool:
-    if (
-        os.fstat(descriptor).st_size == 0
-    ):  # its writer is about to lock it, and must not wait for us
-        return False
+    if os.fstat(descriptor).st_size == 0:
+        return False  # its writer is about to lock it, and must not wait for us
     try:
         # A shared lock, or two who asked at once would take each other for the writer.
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
