@@ -31,7 +31,8 @@ async def events_for(question):
 
 async def chat(request):
     events = events_for((await request.json())["message"])
-    return EventSourceResponse((json.dumps(event) async for event in events), sep="\n")
+    frames = (json.dumps(event) async for event in events)
+    return EventSourceResponse(frames, headers={"Cache-Control": "no-store, no-transform"}, sep="\n")
 
 
 app = Starlette(routes=[Route("/chat", chat, methods=["POST"])])
