@@ -2521,6 +2521,7 @@ def last_line(file: BinaryIO) -> bytes:
 # --- The workspace ---
 
 SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
+GIVE_WAY_SECONDS = 0.05  # after each slice of a route's scan, while a turn is scanning
 MAX_NAME_BYTES = 255
 MAX_FOLDER_DEPTH = 500  # `rmtree` takes a frame of the stack and a descriptor for each level
 FOLDER_BUSY = "Another upload or deletion is holding that folder. Try again shortly."
@@ -2562,9 +2563,7 @@ class Workspace:
         self.results = root / "out"  # it has a folder for each conversation
         self._root = root
         self._watchers: set[Artifacts] = set()
-        # One thread each, because more would crowd the event loop off the interpreter.
-        self._routes_scanner = ThreadPoolExecutor(1)
-        self._turns_scanner = ThreadPoolExecutor(1)
+        self._scanners = Scanners()
 
     def why_missing(self) -> str | None:
         if os.path.isdir(self._root):
@@ -2723,7 +2722,7 @@ class Workspace:
         while True:
             with suppress(OSError):  # the next round tries again
                 walk = self._walk(lambda _: True, lambda entry, _: remove_if_abandoned(entry))
-                await in_slices(walk, self._routes_scanner)
+                await self._scanners.run_for_a_route(walk)
             await asyncio.sleep(ABANDONED_SECONDS)
 
     async def scan(self, wanted: Wanted, *, for_a_turn: bool = False) -> dict[str, Version]:
@@ -2734,8 +2733,8 @@ class Workspace:
             if is_listed and (not entry.is_symlink() or self.locate(path)):
                 found[path] = Version.of(entry.stat())
 
-        scanner = self._turns_scanner if for_a_turn else self._routes_scanner
-        await in_slices(self._walk(wanted, note), scanner)
+        run = self._scanners.run_for_a_turn if for_a_turn else self._scanners.run_for_a_route
+        await run(self._walk(wanted, note))
         return found
 
     def _walk(self, wanted: Wanted, visit: Visit) -> Iterator[None]:
@@ -2754,9 +2753,35 @@ class Workspace:
                         folders.append(path + "/")
 
 
-async def in_slices(walk: Iterator[None], scanner: ThreadPoolExecutor) -> None:
+class Scanners:
+    """A thread for turns' walks and one for routes'. More would crowd out the event loop."""
+
+    def __init__(self) -> None:
+        self._turns_thread = ThreadPoolExecutor(1)
+        self._routes_thread = ThreadPoolExecutor(1)
+        self._turns_walking = 0
+
+    async def run_for_a_turn(self, walk: Iterator[None]) -> None:
+        self._turns_walking += 1
+        try:
+            await in_slices(walk, self._turns_thread)
+        finally:
+            self._turns_walking -= 1
+
+    async def run_for_a_route(self, walk: Iterator[None]) -> None:
+        await in_slices(self._giving_way(walk), self._routes_thread)
+
+    def _giving_way(self, walk: Iterator[None]) -> Iterator[None]:
+        """Two walks at once fight for the interpreter, and each takes four times as long."""
+        for entries, _ in enumerate(walk, 1):
+            if self._turns_walking and entries % SCAN_SLICE == 0:
+                time.sleep(GIVE_WAY_SECONDS)  # in the thread, so that every route's walk waits
+            yield
+
+
+async def in_slices(walk: Iterator[None], thread: ThreadPoolExecutor) -> None:
     loop = asyncio.get_running_loop()
-    while await loop.run_in_executor(scanner, list, islice(walk, SCAN_SLICE)):
+    while await loop.run_in_executor(thread, list, islice(walk, SCAN_SLICE)):
         pass
 
 

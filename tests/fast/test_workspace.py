@@ -78,3 +78,17 @@ async def test_a_stuck_listing_holds_up_no_turns_scan(tmp_path):
     assert not listing.done()
     freed.set()
     assert list(await listing) == ["file"]
+
+
+@pytest.mark.anyio
+async def test_a_listing_pauses_between_slices_only_while_a_turn_scans(tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "SCAN_SLICE", 10)
+    monkeypatch.setattr("time.sleep", pause := Mock())
+    for number in range(35):
+        (tmp_path / str(number)).touch()
+    workspace, freed = Workspace(tmp_path), threading.Event()
+    turns_scan = asyncio.create_task(workspace.scan(lambda _: freed.wait(30), for_a_turn=True))
+    listed = await workspace.scan(under(""))
+    freed.set()
+    assert len(listed) == len(await turns_scan) == 35 and pause.call_count == 3
+    assert await workspace.scan(under("")) == listed and pause.call_count == 3

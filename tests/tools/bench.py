@@ -311,9 +311,10 @@ def files(lab):
         print(f"{name}, a whole turn with one command: {median(with_a_command() for _ in range(9)):.0f} ms")
         print(f"  tokens of a stream beside such turns: {beside_a_stream(server, with_a_command)}")
         with ThreadPoolExecutor(1) as pool:
-            listings = pool.submit(lambda: [server.call("GET", "/files") for _ in range(3)])
-            print(f"  the turn while the workspace is listed: {with_a_command():.0f} ms")
-            listings.result()
+            turns, listings = pool.submit(lambda: median(with_a_command() for _ in range(9))), []
+            while not turns.done():
+                listings.append(timed(partial(server.call, "GET", "/files")))
+        print(f"  such turns beside listings: {turns.result():.0f} ms, and a listing {median(listings):.0f} ms")
         print(f"  first text: {median(turn(server, session_id=session_id)[0] for _ in range(9)):.0f} ms")
 
 
