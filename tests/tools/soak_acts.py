@@ -21,6 +21,7 @@ LONG_FREEZE_SECONDS = 11  # past the time after which the service takes a silent
 WORDS = {"text": "word ", "repeat": 20}
 SLOW = {"text": "word ", "repeat": 200, "pace": 0.02}
 ENDLESS = {"text": "word ", "repeat": 9999, "pace": 0.02}
+IN_A_COMMAND = [bash("sleep 600"), ENDLESS]  # the turn goes on even if the temp cleaner fails its command
 # name: (weight, steps, the right outcome)
 TURNS = {
     "plain": (90, [WORDS], "complete"),
@@ -42,6 +43,10 @@ ACTS |= {"restart": 2, "kill_as_key_begins": 1.2, "freeze_as_key_begins": 0.2, "
 WEIGHTS = {name: weight for name, (weight, *_) in TURNS.items()} | ACTS
 # By the turn's number. Each act comes once early on, so that even a short run has the rare ones.
 FIXED_ACTS = {6 * place: name for place, name in enumerate(ACTS)}
+
+
+def unending(chance):
+    return script(*chance.choice([IN_A_COMMAND, [ENDLESS]]))
 
 
 class Disturbed(Exception):
@@ -115,7 +120,7 @@ class Soak:
         story = exchange.story()
         if story.outcome != outcome:
             self.excuse(exchange, story.outcome)
-        assert story.outcome == outcome, (story.ending, exchange.question)
+        assert story.outcome == outcome, (story.ending, story.results, exchange.question)
         if outcome == "complete" and exchange.question:
             self.completed.append((story.session_id, exchange.question, story.prose))
         return story
@@ -195,7 +200,7 @@ class Soak:
         return "one ran"
 
     def stop(self, chance):
-        exchange = self.ask(script(chance.choice([bash("sleep 600"), ENDLESS])), detach=True)
+        exchange = self.ask(unending(chance), detach=True)
         session_id = self.reach(exchange, "session_start")
         time.sleep(chance.random() ** 2)
         answer = self.front.stop_turn(session_id)
@@ -209,7 +214,7 @@ class Soak:
         return "stopped"
 
     def hang_up(self, chance):
-        exchange = self.ask(script(chance.choice([bash("sleep 600"), ENDLESS])), stream=chance.random() < 0.7)
+        exchange = self.ask(unending(chance), stream=chance.random() < 0.7)
         time.sleep(chance.random() ** 2 * 1.5)
         exchange.hang_up()
         return "left"
@@ -252,7 +257,7 @@ class Soak:
 
     def kill_engine(self, chance):
         """Its own engine in a tool, and sometimes another, whatever that one is doing."""
-        exchange = self.ask(script(bash("echo $CLAUDE_PID"), bash("sleep 600")))
+        exchange = self.ask(script(bash("echo $CLAUDE_PID"), *IN_A_COMMAND))
         session_id, printed = self.reach(exchange, "tool_result"), exchange.seen[-1]["content"]
         time.sleep(chance.random() * 0.4)
         victims = {int(printed)} if printed.isdigit() else set()
@@ -287,7 +292,7 @@ class Soak:
             return "too late"
         number, code = chance.choice([(signal.SIGKILL, "interrupted")] * 2 + [(signal.SIGTERM, "shutting_down")])
         with self.replica_down:
-            doomed = self.ask(script(chance.choice([bash("sleep 600"), ENDLESS])), detach=True)
+            doomed = self.ask(unending(chance), detach=True)
             self.reach(doomed, "session_start")
             time.sleep(chance.random() ** 2)
             self.restart_under(doomed, number, code)
