@@ -1182,6 +1182,11 @@ class Scheduler:
                 return Failure.cannot_store(explained(error))
         return None
 
+    def problem_or_context(self) -> tuple[Failure | None, dict[Topic, str]]:
+        """In one call, since each trip to a thread delays a turn's first text."""
+        problem = self.find_problem()
+        return problem, {} if problem else self.context()
+
     def context(self) -> dict[Topic, str]:
         """What the model should know of the workspace as it is now."""
         view = CommandView(self.workspace, self._private_paths)
@@ -1275,15 +1280,14 @@ class RunningTurn:
             await scheduler.slots.acquire()
         try:
             self._stats.left_queue()
-            problem = await asyncio.to_thread(scheduler.find_problem)
+            problem, context = await asyncio.to_thread(scheduler.problem_or_context)
             if self._job.yes_or_no and not problem:
                 scheduler.approvals.spend(self._job.yes_or_no)
             self._writer.admit()  # even with a problem, which a stream gets as an event
             if problem:
                 raise problem
             with deadline(scheduler.settings.timeout_seconds, lambda: self.stop("timeout")):
-                job = replace(self._job, context=await asyncio.to_thread(scheduler.context))
-                await scheduler.pool.run(job, self._translation)
+                await scheduler.pool.run(replace(self._job, context=context), self._translation)
         finally:
             scheduler.slots.release()
 
