@@ -26,6 +26,13 @@ output_of() { run_bash "$1" | results; }
 expect() { [[ $2 == "$3" ]] && echo "ok    $1" || { echo "FAIL  $1: got '$2', wanted '$3'"; box logs "$name" || true; exit 1; }; }
 eventually() { for _ in $(seq 150); do "$@" >/dev/null 2>&1 && return; sleep 0.2; done; expect "$*" never sometime; }
 
+# Returns once the command has been called. Its turn goes on as the job $!, into $scratch/stream.
+begin_bash() {
+  rm -f "$scratch/stream" # the job may empty an earlier turn's only after grep has read it
+  run_bash "$@" >"$scratch/stream" &
+  eventually grep tool_use_start "$scratch/stream"
+}
+
 start_model() {
   box exec --detach --workdir / "$name" python -m tests.support.offline_model $model_port >/dev/null
   eventually api /healthz

@@ -29,8 +29,7 @@ expect "two DuckDB spills at once, under the memory limit" \
 
 # From here on, a limit that a test can afford to reach.
 box update --memory 1g --memory-swap 1g "$name" >/dev/null
-run_bash "until [ -e .go ]; do sleep 0.1; done; echo went on" >"$scratch/stream" &
-eventually grep tool_use_start "$scratch/stream"
+begin_bash "until [ -e .go ]; do sleep 0.1; done; echo went on"
 # Each process is smaller than an engine, so the kernel would otherwise pick an engine.
 greedy=$(run_bash "for n in \$(seq 30); do python3 -c 'import time; held = b\"x\" * 50_000_000; time.sleep(8)' & done; wait")
 expect "of many small scripts, some die" "$(results <<<"$greedy" | grep -cm1 Killed) $(ending <<<"$greedy" | jq -r .type)" "1 complete"
@@ -47,8 +46,7 @@ checks_are_slow() { (($(inspect "$check_seconds") >= 14)); }
 eventually checks_are_slow
 expect "the health check has slowed down, and passes" "$(inspect .State.Health.Status)" healthy
 
-run_bash "sleep 12; echo finished" >"$scratch/stream" &
-eventually grep tool_use_start "$scratch/stream"
+begin_bash "sleep 12; echo finished"
 quietly compose stop
 wait $!
 expect "a stop lets a turn finish" "$(ending <"$scratch/stream" | jq -r .type)" complete

@@ -57,8 +57,7 @@ expect "the chart is a PNG" "$(head -c 4 "$scratch/chart" | tail -c 3)" PNG
 expect "the report has the upload's figures" "$(api "/files/$(jq -r '.files[1]' <<<"$result")" | grep Quarry)" "| Quarry Hill | 1,000.50 |"
 
 session=$(jq -r .session_id <<<"$result")
-run_bash "sleep 99" "$session" >"$scratch/stream" &
-eventually grep tool_use_start "$scratch/stream"
+begin_bash "sleep 99" "$session"
 box stop "$name" >/dev/null
 wait $!
 expect "stopped in mid-turn" "$(ending <"$scratch/stream" | jq -r .code)" shutting_down
@@ -74,8 +73,7 @@ expect "the conversation goes on" "$(ask 'Again. #script [{"recall": true}]' "$s
   "Chart monthly revenue by store. |  | Again."
 expect "the upload is kept" "$(api /files/sales.csv)" "$(cat "$scratch/sales.csv")"
 
-run_bash "sleep 99" "$session" >"$scratch/stream" 2>/dev/null &
-eventually grep tool_use_start "$scratch/stream"
+begin_bash "sleep 99" "$session" 2>/dev/null
 box rm --force "$name" >/dev/null
 wait $! || true
 start --env ANALYST_SANDBOX=off

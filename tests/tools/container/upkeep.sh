@@ -14,8 +14,7 @@ expect "the day's spend is summed" "$(cut -c 13- "$scratch/said")" "1 turns  \$$
 
 read -r asking approval < <(ask_first "echo approved")
 api /files/stores.csv -X DELETE
-run_bash "sleep 99" "$session" >"$scratch/stream" &
-eventually grep tool_use_start "$scratch/stream"
+begin_bash "sleep 99" "$session"
 recipe upkeep.md "With compose"
 api "/sessions/$session/stop" -X POST >/dev/null
 wait $!
