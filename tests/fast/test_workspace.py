@@ -88,6 +88,7 @@ async def test_a_listing_pauses_between_slices_only_while_a_turn_scans(tmp_path,
         (tmp_path / str(number)).touch()
     workspace, freed = Workspace(tmp_path), threading.Event()
     turns_scan = asyncio.create_task(workspace.scan(lambda _: freed.wait(30), for_a_turn=True))
+    await asyncio.sleep(0)  # the turn's scan begins before the listing's thread can
     listed = await workspace.scan(under(""))
     freed.set()
     assert len(listed) == len(await turns_scan) == 35 and pause.call_count == 3
