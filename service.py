@@ -1994,11 +1994,14 @@ class Record:
     async def latest_once_settled(self, session_id: str) -> RecordedTurn | None:
         """A turn that is only putting its engine away does not make its conversation busy."""
         waiting_since = time.monotonic()
+        is_out_of_patience = False
         while (latest := await asyncio.to_thread(self.latest, session_id)) and latest.running:
+            if is_out_of_patience:
+                return latest
             stopping = latest.head and stop_marker(self._folder(), latest.head).exists()
             patience = STOPPING_SECONDS if stopping else HANDOVER_SECONDS
-            if time.monotonic() - waiting_since > patience:
-                return latest
+            # Look once more even then, since a turn that has just ended has no marker either.
+            is_out_of_patience = time.monotonic() - waiting_since > patience
             await asyncio.sleep(LOCK_POLL_SECONDS)
         if latest and latest.ending and latest.ending.get("code") == "interrupted":
             since_the_kill = max(0, time.time() - latest.modified)

@@ -372,6 +372,18 @@ async def test_past_the_handover_a_follow_up_waits_only_for_a_turn_that_is_stopp
     assert outcomes(other) == ["client_left", "complete"]
 
 
+async def test_a_turn_that_ends_just_after_it_is_read_as_running_leaves_its_conversation_free(replica, monkeypatch):
+    monkeypatch.setattr(service, "HANDOVER_SECONDS", 0)
+    one, other = replica(), replica()
+    abandoned = await begun(one)
+    readings = [other.record.latest(SESSION)]
+    one.stop(abandoned, "client_left")
+    await asyncio.gather(*one.running.values())
+    other.record.latest = lambda session_id: readings.pop() if readings else one.record.latest(session_id)
+    await finished(other, session_id=SESSION)
+    assert readings == [] and outcomes(other) == ["client_left", "complete"]
+
+
 async def test_a_refusal_at_the_door_leaves_nothing_and_one_in_the_queue_is_on_record(replica):
     await finished(replica())
     turns = replica(max_concurrency=1, queue_seconds=0.05)
