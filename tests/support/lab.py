@@ -33,7 +33,10 @@ def put(path, text):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    """Reserved for a minute: a server may ask for it by number, but the kernel gives it to no other test."""
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+        accepted, _ = probe.accept()
+        accepted.close()  # the end that closes first holds its port, in TIME_WAIT
         return probe.getsockname()[1]
 
 
