@@ -5,6 +5,8 @@ import subprocess
 from tests.support.offline import BIN, PROJECT
 
 KIT = PROJECT / "analyst_kit"
+# Said after five seconds, so it tells of a busy machine and not of a fault.
+SLOW_FONTS = "Matplotlib is building the font cache; this may take a moment.\n"
 
 
 class Shell:
@@ -23,7 +25,7 @@ class Shell:
     def output(self, command, **options):
         """Of a command that must succeed with no complaint."""
         done = self.run(command, **options)
-        assert (done.returncode, done.stderr) == (0, ""), done.stderr
+        assert (done.returncode, done.stderr.replace(SLOW_FONTS, "")) == (0, ""), done.stderr
         return done.stdout.strip()
 
     def python(self, code, **variables):

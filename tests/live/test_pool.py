@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import signal
-import subprocess
+import tempfile
 
 import psutil
 import pytest
@@ -83,7 +83,12 @@ def test_a_temp_cleaner_costs_nothing(lab, start, wall, victims):
     server = start(ANALYST_SANDBOX=wall)
     session_id = server.chat(script()).session_id
     settled(server, 2)
-    subprocess.run(f"rm -r {victims}", shell=True, cwd=lab.root / "tmp", check=True)
+    doomed = list((lab.root / "tmp").glob(victims))
+    assert doomed
+    for path in doomed:
+        # Moved first, since a new engine is still making and removing files of its own in there.
+        with tempfile.TemporaryDirectory(dir=lab.root) as trash:
+            shutil.move(path, trash)
     for continued in (session_id, None):
         assert server.chat(script(bash("touch $TMPDIR/a && echo fine")), session_id=continued).results == ["fine"]
 
