@@ -16,6 +16,16 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A lab is gone when its test ends, so a failure carries the evidence with it."""
+    report = yield
+    if report.failed and report.when == "call":
+        for lab in (item.funcargs[name] for name in ("lab", "shared_lab") if name in item.funcargs):
+            report.sections += lab.evidence().items()
+    return report
+
+
 @pytest.fixture(scope="session")
 def fork():
     with forkserver() as fork:

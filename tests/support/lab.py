@@ -158,6 +158,13 @@ class Lab:
                     found.append(process.pid)
         return found
 
+    def evidence(self):
+        """The end of each server's log, and of what the model was last told."""
+        texts = {f"Log of port {server.port}": server.log() for server in self.servers}
+        for request in self.model_requests()[-1:]:
+            texts["The last message to the model"] = json.dumps(request["messages"][-1])
+        return {title: text[-4000:] for title, text in texts.items()}
+
     def close(self):
         for server in self.servers:
             with suppress(subprocess.TimeoutExpired):
