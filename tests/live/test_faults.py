@@ -3,13 +3,12 @@
 import json
 import os
 import signal
-import socket
 import uuid
 
 import psutil
 import pytest
 
-from tests.support.lab import eventually
+from tests.support.lab import eventually, free_port
 from tests.support.offline import API_KEY
 from tests.support.offline_model import CALL_COST, bash, gate, script
 
@@ -44,14 +43,8 @@ def test_a_missing_key(start):
 
 
 def test_a_model_api_that_is_down(start):
-    with socket.socket() as deaf:  # held, so that no other test's server takes the port
-        deaf.bind(("127.0.0.1", 0))
-        server = start(
-            ANTHROPIC_BASE_URL=f"http://127.0.0.1:{deaf.getsockname()[1]}",
-            CLAUDE_CODE_MAX_RETRIES=1,
-            ANALYST_WARM_ENGINES=0,
-        )
-        story = server.chat("hi")
+    nobody = f"http://127.0.0.1:{free_port()}"
+    story = start(ANTHROPIC_BASE_URL=nobody, CLAUDE_CODE_MAX_RETRIES=1, ANALYST_WARM_ENGINES=0).chat("hi")
     assert story.outcome == "model_unavailable" and "connection" in story.of("retry")[0]["reason"]
 
 
