@@ -4,7 +4,7 @@ FROM ${BASE}
 # tini reaps the zombies that a wall leaves to PID 1. The second row is for the agent's commands.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends \
-      bubblewrap ca-certificates python3 python3-venv socat tini \
+      bubblewrap ca-certificates python3 python3-venv tini \
       bzip2 file fonts-wqy-microhei jq poppler-utils sqlite3 unzip xz-utils zip \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/* \

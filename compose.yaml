@@ -8,7 +8,6 @@ services:
     ports:
       - 127.0.0.1:8000:8000
     environment:
-      ANALYST_SANDBOX: "on"
       ANALYST_TOKEN_FILE: /run/secrets/token
       ANTHROPIC_API_KEY_FILE: /run/secrets/api_key
       ANALYST_SHUTDOWN_SECONDS: 50

@@ -32,7 +32,7 @@ The application         the start and the shutdown
 
 Blocking work goes to two sets of threads, so that no number of requests can hold up a turn: routes
 use `run_in_threadpool`, and turns, with the look-up that comes before one, use `asyncio.to_thread`.
-Each side has a scanner of its own too.
+Scans of the workspace have one more, on which they take turns.
 """
 
 from __future__ import annotations
@@ -97,8 +97,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 # All that this module uses of the other.
 from translator import (
     BRIEF,
+    DRAFT,
+    RESULTS,
     TOOL_RULES,
     Approvals,
+    Bounds,
     Code,
     Ending,
     EngineConfig,
@@ -118,7 +121,6 @@ from translator import (
     Wall,
     YesOrNo,
     config_dir,
-    first_wall_that_stands,
     private_paths,
     way_round_the_wall,
 )
@@ -166,7 +168,9 @@ def parts_of(request: Request) -> Parts:
 # A new one is a field of `Settings`, with one of the parsers above it, and a row in docs/deploy.md.
 # If an engine needs it, `engine_config` copies it to translator.py's `EngineConfig`.
 
-WALLS = ("bubblewrap", "landlock")  # the stronger first
+# Those of this system, the stronger first.
+WALLS = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
+SANDBOX_CHOICES = ("auto", "on", "bubblewrap", "landlock", "seatbelt", "off")
 SECRETS_FROM_FILES = ("ANALYST_TOKEN", "ANTHROPIC_API_KEY")
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 # A parser's ValueError finishes a sentence that begins with the setting's name.
@@ -228,17 +232,31 @@ def parse_folder(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(parse_text(text))))
 
 
-def setting(default: object, parse: Parser, *, secret: bool = False) -> Any:
-    return field(default=default, repr=not secret, metadata={"parse": parse})
+def parse_subfolder(text: str) -> str:
+    path = Path(text)
+    if path.is_absolute() or any(part.startswith((".", "~")) for part in path.parts):
+        raise ValueError(f"must list folders inside the workspace, and none dotted, not {text!r}")
+    return str(path)
+
+
+def paths(parse: Parser) -> Any:
+    def parse_each(text: str) -> object:
+        return tuple(parse(item.strip()) for item in text.split(":") if item.strip())
+
+    return setting((), parse_each, separator=":")
+
+
+def setting(default: object, parse: Parser, *, secret: bool = False, separator: str = ",") -> Any:
+    return field(default=default, repr=not secret, metadata={"parse": parse, "join": separator})
 
 
 def variable_for(setting_name: str) -> str:
     return f"ANALYST_{setting_name.upper()}"
 
 
-def as_variable_text(value: object) -> str:
+def as_variable_text(value: object, separator: str) -> str:
     if isinstance(value, tuple | list | set | frozenset):
-        return ",".join(value)
+        return separator.join(map(str, value))
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return "" if value is None else str(value).strip()
@@ -250,12 +268,12 @@ class Settings:
 
     workspace: Path = setting(parse_folder("workspace"), parse_folder)
     model: str = setting("claude-haiku-4-5", parse_text)
-    tools: tuple[str, ...] = setting(("Read", "Glob", "Grep", "Bash", "Write"), parse_tools)
+    tools: tuple[str, ...] = setting(("Read", "Glob", "Grep", "Bash", "Write", "Edit"), parse_tools)
     system_prompt: str = setting(BRIEF, parse_text)
     cors_origins: tuple[str, ...] = setting(("http://localhost:3000",), several(parse_origin))
     token: str | None = setting(None, parse_token, secret=True)
     allow_anonymous: bool = setting(False, one_of(BOOLEANS))
-    sandbox: str = setting("auto", one_of({mode: mode for mode in ("auto", "on", *WALLS, "off")}))
+    sandbox: str = setting("auto", one_of({mode: mode for mode in SANDBOX_CHOICES}))
     max_concurrency: int = setting(16, numeric(int))
     queue_seconds: float = setting(10, numeric(float, zero=True))
     warm_engines: int = setting(4, numeric(int, zero=True))
@@ -267,6 +285,8 @@ class Settings:
     idle_seconds: float = setting(600, numeric(float, zero=True))
     key_seconds: float = setting(300, numeric(float, zero=True))
     catalogue: bool = setting(True, one_of(BOOLEANS))
+    writable: tuple[str, ...] = paths(parse_subfolder)
+    readable: tuple[Path, ...] = paths(parse_folder)
 
     def __post_init__(self) -> None:
         """Each value is checked as a variable's text, so that code obeys the same rules."""
@@ -275,7 +295,7 @@ class Settings:
             if value is None and each.default is None:
                 continue
             try:
-                checked = each.metadata["parse"](as_variable_text(value))
+                checked = each.metadata["parse"](as_variable_text(value, each.metadata["join"]))
             except ValueError as error:
                 raise ValueError(f"{variable_for(each.name)} {error}.") from None
             object.__setattr__(self, each.name, checked)
@@ -298,6 +318,10 @@ class Settings:
             return cls(**texts)
         except ValueError as error:
             sys.exit(str(error))
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self.workspace, self.writable, self.readable)
 
     @property
     def local_only(self) -> bool:
@@ -698,7 +722,7 @@ class Session(HTTPEndpoint):
         parts = parts_of(request)
         session_id = session_of(request)
         body = await run_in_threadpool(parts.conversations.read, session_id)
-        body["files"] = sorted(await parts.workspace.scan(under(f"out/{session_id}/")))
+        body["files"] = sorted(await parts.workspace.scan(f"{RESULTS}/{session_id}/"))
         return await run_in_threadpool(json_response, body)
 
     async def delete(self, request: Request) -> Response:
@@ -769,7 +793,7 @@ async def list_files(request: Request) -> Response:
         ]
         return json_response({"files": files})
 
-    found = await workspace_of(request).scan(under(request.query_params.get("prefix", "")))
+    found = await workspace_of(request).scan(request.query_params.get("prefix", ""))
     return await run_in_threadpool(listing, found)
 
 
@@ -1228,7 +1252,7 @@ class RunningTurn:
         self._scheduler = scheduler
         self._writer = writer
         self._translation = Translation()
-        self._artifacts = Artifacts(scheduler.workspace, self._publish)
+        self._artifacts = Artifacts(scheduler.workspace, scheduler.settings, self._publish)
         self._stats = TurnStats()
         self._job = Job(
             prompt=question.message,
@@ -1613,7 +1637,7 @@ def awaits_its_transcript(latest: RecordedTurn | None) -> bool:
 
 # --- Artifacts ---
 
-CONVERSATION_FOLDER = re.compile(f"out/({UUID})/")
+CONVERSATION_FOLDER = re.compile(f"{RESULTS}/{UUID}/")
 KINDS: dict[str, Literal["image", "markdown", "file"]] = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg"), "image"),
     **dict.fromkeys((".md", ".markdown"), "markdown"),
@@ -1621,17 +1645,21 @@ KINDS: dict[str, Literal["image", "markdown", "file"]] = {
 
 
 class Artifacts:
-    """Announces the files that one turn changes, by comparing scans of the workspace.
+    """Announces the files that one turn changes, by comparing scans of where it may write.
 
     The first scan is made before the first call that could change a file. The others follow each
     tool result, while the turn goes on.
     """
 
-    def __init__(self, workspace: Workspace, emit: Callable[[Progress], None]) -> None:
+    def __init__(
+        self, workspace: Workspace, settings: Settings, emit: Callable[[Progress], None]
+    ) -> None:
         self.announced: dict[str, None] = {}  # an ordered set
         self._workspace = workspace
+        self._bounds = settings.bounds
+        self._has_no_wall = settings.sandbox == "off"
         self._emit = emit
-        self._session_id = ""
+        self._folders: list[str] = []  # with the conversation's own first
         self._known: dict[str, Version] = {}  # as of the last scan
         self._client_uploads: set[tuple[str, object]] = set()  # each path with its new content
         self._client_deletions: set[str] = set()
@@ -1642,8 +1670,10 @@ class Artifacts:
         workspace.watch(self)
 
     async def begin(self, session_id: str) -> None:
-        """A call waits for this, so that what it changes is seen as a change."""
-        self._session_id = session_id
+        """A call waits for this, so that its folders are there and its changes are seen."""
+        self._folders = self._bounds.folders_of(session_id)
+        own, *shared = map(Path, self._folders)
+        await asyncio.to_thread(self._workspace.make_folders, own, shared)
         async with self._first_scan_lock:
             if not self._has_scanned:
                 await self._scan()
@@ -1671,13 +1701,16 @@ class Artifacts:
         finally:
             self._workspace.unwatch(self)
             self._known = {}
+            if self._folders:
+                await asyncio.to_thread(self._workspace.remove_if_empty, Path(self._folders[0]))
 
     async def _scan(self) -> None:
-        def not_anothers(path: str) -> bool:
-            folder = CONVERSATION_FOLDER.match(path)
-            return not folder or folder[1] == self._session_id
-
-        self._known = await self._workspace.scan(not_anothers, for_a_turn=True)
+        own, *shared = self._folders
+        found = await self._workspace.scan(f"{own}/")
+        for folder in ["."] if self._has_no_wall else shared:
+            prefix = "" if folder == "." else f"{folder}/"
+            found |= await self._workspace.scan(prefix, skip=CONVERSATION_FOLDER)
+        self._known = found
 
     async def _catch_up(self) -> None:
         while self._scan_due:
@@ -2528,13 +2561,10 @@ def last_line(file: BinaryIO) -> bytes:
 # --- The workspace ---
 
 SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
-GIVE_WAY_SECONDS = 0.05  # after each slice of a route's scan, while a turn is scanning
 MAX_NAME_BYTES = 255
 MAX_FOLDER_DEPTH = 500  # `rmtree` takes a frame of the stack and a descriptor for each level
 FOLDER_BUSY = "Another upload or deletion is holding that folder. Try again shortly."
-DRAFT = re.compile(r"\.upload-[0-9a-f]+")
 ABANDONED_SECONDS = 120  # a live upload, on any replica, writes to its draft more often
-Wanted = Callable[[str], bool]  # asked of each path; a folder's ends in a slash
 Visit = Callable[[os.DirEntry[str], str], None]  # given each file, and its path
 Check = Callable[["Version | None"], None]  # raises if the file may not be changed
 
@@ -2567,10 +2597,10 @@ class Workspace:
     """The agent's folder as clients see it: regular files, with no dotted part and no way out."""
 
     def __init__(self, root: Path) -> None:
-        self.results = root / "out"  # it has a folder for each conversation
+        self.results = root / RESULTS  # it has a folder for each conversation
         self._root = root
         self._watchers: set[Artifacts] = set()
-        self._scanners = Scanners()
+        self._scanner = ThreadPoolExecutor(1)  # more would crowd out the event loop
 
     def why_missing(self) -> str | None:
         if os.path.isdir(self._root):
@@ -2621,6 +2651,19 @@ class Workspace:
             yield descriptor
         finally:
             os.close(descriptor)
+
+    def make_folders(self, own: Path, shared: list[Path]) -> None:
+        """Those that can be made. A read-only workspace still answers questions."""
+        with suppress(OSError), self.opened(own.parent) as parent:
+            if stat.S_ISLNK(os.lstat(own.name, dir_fd=parent).st_mode):
+                os.unlink(own.name, dir_fd=parent)
+        for folder in (own, *shared):
+            with suppress(OSError), self.opened(folder, create=True):
+                pass
+
+    def remove_if_empty(self, folder: Path) -> None:
+        with suppress(OSError), self.opened(folder.parent) as parent:
+            os.rmdir(folder.name, dir_fd=parent)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[int]:
@@ -2701,7 +2744,7 @@ class Workspace:
                 cause = "That folder is reached through a link."
                 raise Refusal("not_found", f"{cause} Give its own path.")
             check(self._version(path))
-            doomed = await self.scan(under(f"{path}/")) if is_folder else [str(path)]
+            doomed = await self.scan(f"{path}/") if is_folder else [str(path)]
             for each in doomed:
                 self._expect(each, None)
             await take_lock(parent, FOLDER_BUSY)
@@ -2728,68 +2771,48 @@ class Workspace:
         """Clear the drafts of uploads whose server was killed."""
         while True:
             with suppress(OSError):  # the next round tries again
-                walk = self._walk(lambda _: True, lambda entry, _: remove_if_abandoned(entry))
-                await self._scanners.run_for_a_route(walk)
+                await self._visit("", None, lambda entry, _: remove_if_abandoned(entry))
             await asyncio.sleep(ABANDONED_SECONDS)
 
-    async def scan(self, wanted: Wanted, *, for_a_turn: bool = False) -> dict[str, Version]:
+    async def scan(self, prefix: str, *, skip: re.Pattern[str] | None = None) -> dict[str, Version]:
+        """The files whose paths begin so, less those in folders whose paths match `skip`."""
         found: dict[str, Version] = {}
 
         def note(entry: os.DirEntry[str], path: str) -> None:
-            is_listed = not entry.name.startswith(".") and wanted(path) and entry.is_file()
+            is_listed = not entry.name.startswith(".") and entry.is_file()
             if is_listed and (not entry.is_symlink() or self.locate(path)):
                 found[path] = Version.of(entry.stat())
 
-        run = self._scanners.run_for_a_turn if for_a_turn else self._scanners.run_for_a_route
-        await run(self._walk(wanted, note))
+        await self._visit(prefix, skip, note)
         return found
 
-    def _walk(self, wanted: Wanted, visit: Visit) -> Iterator[None]:
+    async def _visit(self, prefix: str, skip: re.Pattern[str] | None, visit: Visit) -> None:
+        walk = self._walk(prefix, skip, visit)
+        loop = asyncio.get_running_loop()
+        has_more = True
+        while has_more:
+            steps = await loop.run_in_executor(self._scanner, list, islice(walk, SCAN_SLICE))
+            has_more = len(steps) == SCAN_SLICE
+
+    def _walk(self, prefix: str, skip: re.Pattern[str] | None, visit: Visit) -> Iterator[None]:
         """Yields at each entry, so that it can be run in slices."""
-        folders = [""]
+        top = self._spelled(prefix[: prefix.rfind("/") + 1])
+        is_plain = not top or f"{self.locate(top)}/" == top  # it has no link and no dotted part
+        folders = [top] if is_plain else []
+        prefix = composed(prefix)
         while folders:
             folder = folders.pop()
             with unless_unreadable(), os.scandir(self._root / folder) as entries:
                 for entry in entries:
                     yield
                     path = folder + entry.name
+                    if not composed(path).startswith(prefix):
+                        continue
                     if not entry.is_dir(follow_symlinks=False):
                         with suppress(OSError):  # files come and go under us
                             visit(entry, path)
-                    elif not entry.name.startswith(".") and wanted(path + "/"):
-                        folders.append(path + "/")
-
-
-class Scanners:
-    """A thread for turns' walks and one for routes'. More would crowd out the event loop."""
-
-    def __init__(self) -> None:
-        self._turns_thread = ThreadPoolExecutor(1)
-        self._routes_thread = ThreadPoolExecutor(1)
-        self._turns_walking = 0
-
-    async def run_for_a_turn(self, walk: Iterator[None]) -> None:
-        self._turns_walking += 1
-        try:
-            await in_slices(walk, self._turns_thread)
-        finally:
-            self._turns_walking -= 1
-
-    async def run_for_a_route(self, walk: Iterator[None]) -> None:
-        await in_slices(self._giving_way(walk), self._routes_thread)
-
-    def _giving_way(self, walk: Iterator[None]) -> Iterator[None]:
-        """Two walks at once fight for the interpreter, and each takes four times as long."""
-        for entries, _ in enumerate(walk, 1):
-            if self._turns_walking and entries % SCAN_SLICE == 0:
-                time.sleep(GIVE_WAY_SECONDS)  # in the thread, so that every route's walk waits
-            yield
-
-
-async def in_slices(walk: Iterator[None], thread: ThreadPoolExecutor) -> None:
-    loop = asyncio.get_running_loop()
-    while await loop.run_in_executor(thread, list, islice(walk, SCAN_SLICE)):
-        pass
+                    elif not (entry.name.startswith(".") or (skip and skip.match(f"{path}/"))):
+                        folders.append(f"{path}/")
 
 
 async def write_new_file(
@@ -2839,17 +2862,6 @@ def remove_if_abandoned(entry: os.DirEntry[str]) -> None:
 
 def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
-
-
-def under(prefix: str) -> Wanted:
-    """The paths that start with `prefix`, and the folders on the way to them."""
-    prefix = composed(prefix)
-
-    def wanted(path: str) -> bool:
-        path = composed(path)
-        return path.startswith(prefix) or (path.endswith("/") and prefix.startswith(path))
-
-    return wanted
 
 
 # --- A command's view ---
@@ -3302,6 +3314,9 @@ def warn_of_likely_mistakes(settings: Settings, scheduler: Scheduler) -> None:
         warn("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
     elif not os.access(settings.workspace, os.W_OK):
         warn("workspace_read_only", READ_ONLY.format(settings.workspace, os.getuid()))
+    for folder in settings.writable:
+        if folder != "." and scheduler.workspace.locate(folder) != Path(folder):
+            warn("writable_link", f"ANALYST_WRITABLE does not open {folder}: a link leads there.")
     if scheduler.record.is_only_of_other_paths():
         warn("conversations_elsewhere", ELSEWHERE.format(os.path.realpath(settings.workspace)))
 
@@ -3341,23 +3356,22 @@ def shut_down_on_signals(scheduler: Scheduler, server: uvicorn.Server) -> None:
 def choose_wall(settings: Settings) -> Wall | None:
     if settings.sandbox == "off":
         return None
-    names = [settings.sandbox] if settings.sandbox in WALLS else WALLS
-    try:
-        wall = first_wall_that_stands(names, settings.workspace)
-    except NoWall as reason:
-        if settings.sandbox != "auto":
-            sys.exit(f"ANALYST_SANDBOX is {settings.sandbox}, but {reason}.")
-        warn("sandbox_off", f"Commands will run unconfined: {reason}.")
-        return None
     if way := way_round_the_wall(settings.workspace):
         cure = "Move one of the two. A relative PYTHONPATH, such as lib, reaches commands only."
         sys.exit(f"{way}, so what a command writes could run with no wall. {cure}")
-    return wall
+    names = WALLS if settings.sandbox in ("auto", "on") else [settings.sandbox]
+    try:
+        return Wall.first_that_stands(names, settings.bounds)
+    except NoWall as reason:
+        cure = "To run commands with no wall, and all that the server may do, set"
+        sys.exit(
+            f"ANALYST_SANDBOX is {settings.sandbox}, but {reason}. {cure} ANALYST_SANDBOX=off."
+        )
 
 
 def engine_config(settings: Settings) -> EngineConfig:
     return EngineConfig(
-        workspace=settings.workspace,
+        bounds=settings.bounds,
         model=settings.model,
         tools=settings.tools,
         system_prompt=settings.system_prompt,

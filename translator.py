@@ -10,7 +10,7 @@ Naming a failure            the engine's and the API's errors into codes and adv
 Then running a turn:
 
 Approvals                   the life of one, and why a yes runs a call only once
-Checks before a tool call   `CallGuard` and `objection_to`, in every mode
+Checks on a tool call       `CallGuard`, in every mode
 A job                       what a turn asks of an engine
 What follows a question     the reminders, and how a conversation is told of a change once
 The pool                    where a turn comes in: `Pool.run` finds it an engine
@@ -23,7 +23,8 @@ Transcripts                 the engine's file of each conversation
 Rows                        one line of a transcript, checked
 An engine's process         its start and its end
 Temp folders                where an engine and its commands keep their drafts
-Walls                       what confines its commands: bubblewrap, or Landlock
+Bounds                      what the agent may write and read
+The wall                    what holds its commands to those bounds
 Outside the wall            keeping what commands write from what has no wall
 """
 
@@ -38,12 +39,12 @@ import io
 import json
 import logging
 import os
-import py_compile
 import re
 import secrets
 import shlex
 import shutil
 import signal
+import site
 import stat
 import subprocess
 import sys
@@ -63,7 +64,6 @@ from pathlib import Path
 from typing import (
     Any,
     BinaryIO,
-    ClassVar,
     Literal,
     NamedTuple,
     NotRequired,
@@ -987,7 +987,7 @@ def login_limit(resets_at: int | None) -> str:
 # --- Approvals ---
 # The whole life of one:
 #
-# 1. In approve mode, `objection_to` defers a call. The engine ends the turn without running it, and
+# 1. In approve mode, `objection_in` defers a call. The engine ends the turn without running it, and
 #    writes it in the transcript. No process waits for the person.
 # 2. `Approvals.yes_or_no` turns the next request into a `YesOrNo`, which travels in its `Job`.
 # 3. Before the job reaches an engine, `Approvals.spend` creates the call's receipt. Only one
@@ -1060,7 +1060,7 @@ def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
     return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
 
 
-# --- Checks before a tool call ---
+# --- Checks on a tool call ---
 
 CHANGE_NOTHING = ("Read", "Glob", "Grep", OUTPUT_TOOL)
 ONLY_PLANS = (
@@ -1068,12 +1068,16 @@ ONLY_PLANS = (
 )
 MAX_DEFERRED_BYTES = 1_040_000  # after a yes, the engine finds a call only in a file's last 1 MiB
 TOO_LARGE_TO_DEFER = "This call is over 1 MB, which is too large to be approved. Make it smaller."
+PATH_WRITTEN = {"Write": "file_path", "Edit": "file_path", "NotebookEdit": "notebook_path"}
+REFUSED_WRITE = re.compile("Permission denied|Operation not permitted|[Rr]ead-?only")
 
 
 class CallGuard:
     """An engine asks its guard before every tool call, and blocks the call if the guard fails."""
 
-    def __init__(self, first_job: Job | None) -> None:
+    def __init__(self, first_job: Job | None, bounds: Bounds, temp_folders: TempFolders) -> None:
+        self._bounds = bounds
+        self._temp_folders = temp_folders
         self._unused_yes = approved_call(first_job)  # nothing sets this again
         self._job: Job | None = None  # None between turns, so that no mode outlasts its turn
         self._session_id = ""
@@ -1113,27 +1117,46 @@ class CallGuard:
         self._unused_yes = None
         if job is None:
             return verdict("deny", "Nobody asked for this call.")
-        if yes is not None:
-            if tool_id != yes["tool_id"]:
-                return verdict("deny", "This is not the call that was approved.")
-        elif job.yes_or_no and tool_id == job.yes_or_no.call["tool_id"]:
+        if yes and tool_id != yes["tool_id"]:
+            return verdict("deny", "This is not the call that was approved.")
+        if not yes and job.yes_or_no and tool_id == job.yes_or_no.call["tool_id"]:
             return verdict("deny", "This call has had a no, or has run already.")
-        elif objection := objection_to(job.mode, tool_name, arguments):
+        mode = "auto" if yes else job.mode  # a yes lifts the mode, and no other check
+        if objection := self._objection_to(tool_name, arguments):
+            return objection
+        if objection := objection_in(mode, tool_name, arguments):
             return objection
         if tool_name not in CHANGE_NOTHING:
             await job.before_change(self._session_id)
+        if tool_name == "Bash":
+            try:
+                await asyncio.to_thread(self._temp_folders.state_policy, self._session_id)
+            except OSError as error:
+                return verdict("deny", f"The command could not be confined: {error.strerror}.")
         if self._job is None:
             return verdict("deny", "The turn was stopped.")
         return {}  # no objection; an explicit "allow" would let a tool out of the workspace
 
+    def _objection_to(self, tool_name: str, arguments: dict[str, Any]) -> sdk.HookJSONOutput | None:
+        if too_deep(arguments):
+            return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
+        if tool_name in PATH_WRITTEN:
+            path = str(arguments.get(PATH_WRITTEN[tool_name]))
+            if not self._bounds.allows_writing(self._session_id, path):
+                return verdict("deny", f"That path is read-only. {self._where_to_save()}")
+        return None
 
-def objection_to(
+    async def on_failed_command(self, call: Any, *_: object) -> sdk.HookJSONOutput:
+        advice = self._where_to_save() if REFUSED_WRITE.search(call["error"]) else ""
+        return added_context("PostToolUseFailure", advice)
+
+    def _where_to_save(self) -> str:
+        return self._bounds.where_to_save(self._session_id)
+
+
+def objection_in(
     mode: Mode, tool_name: str, arguments: dict[str, Any]
 ) -> sdk.HookJSONOutput | None:
-    """The objection to a call that has no yes, if there is one."""
-    # Checks for every mode come first.
-    if too_deep(arguments):
-        return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
     if mode == "auto" or tool_name in CHANGE_NOTHING:
         return None
     if mode == "plan":
@@ -1197,28 +1220,18 @@ Topic = Literal["catalogue", "notes"]
 Heard = dict[Topic, str]  # the version of each that the model has had
 UNKNOWN_VERSION = "?"  # it was sent one, and may not have it now
 VERSION_MARK = re.compile(r"(?:<system-reminder>)?The (catalogue|notes), version ([0-9a-f]+),")
+PLAN_ONLY = (
+    " For this message only, change nothing: "
+    "use only Read, Glob and Grep, and answer with a short plan."
+)
 
 
-def reminders_for(job: Job, session_id: str, heard: Heard) -> list[str]:
-    orders = instructions(session_id, job.mode)
+def reminders_for(job: Job, orders: str, heard: Heard) -> list[str]:
     if job.yes_or_no and not job.yes_or_no.yes:
         tool_name = job.yes_or_no.call["tool_name"]
         orders += f" The user said no to your last {tool_name} call, and it did not run."
     news = (tell(topic, text, heard) for topic, text in job.context.items())
     return [f"<system-reminder>{text}</system-reminder>" for text in (orders, *news) if text]
-
-
-def instructions(session_id: str, mode: Mode) -> str:
-    text = (
-        f"Your folder is out/{session_id}/. "
-        "Save new files there, after `mkdir -p`, unless asked for another place."
-    )
-    if mode == "plan":
-        text += (
-            " For this message only, change nothing: "
-            "use only Read, Glob and Grep, and answer with a short plan."
-        )
-    return text
 
 
 def tell(topic: Topic, text: str, heard: Heard) -> str:
@@ -1276,7 +1289,7 @@ class Pool:
         self.transcripts = Transcripts(config.workspace)
         self._idle: dict[Engine, float] = {}  # since when, with the longest idle first
         self.start_problem: str | None = None
-        self._fonts = FontCache(config.temp_root)
+        self._fonts = FontCache(config.bounds.temp_root)
         self._warm = warm
         self._most = most
         self._idle_seconds = idle_seconds
@@ -1384,7 +1397,7 @@ class Pool:
         if damage := engine_file_damage():
             return Failure("engine_failed", damage)
         try:
-            write_a_probe(self._config.temp_root)
+            write_a_probe(self._config.bounds.temp_root)
         except OSError as error:
             if error.errno not in OUT_OF_DESCRIPTORS:
                 return Failure("engine_failed", NO_TEMP_FOLDER.format(error.strerror))
@@ -1439,7 +1452,7 @@ class Pool:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         # A killed server leaves its own behind.
-        await asyncio.to_thread(remove_temp_root, self._config.temp_root)
+        await asyncio.to_thread(remove_temp_root, self._config.bounds.temp_root)
         tending = asyncio.create_task(self._tend())
         try:
             yield
@@ -1450,7 +1463,7 @@ class Pool:
                 self._retire(engine)
             await asyncio.gather(*self._closing)
             await self._fonts.built()
-            remove_temp_root(self._config.temp_root)
+            remove_temp_root(self._config.bounds.temp_root)
 
     async def _tend(self) -> None:
         """Between turns, retire the engines that are not needed and keep blank ones ready."""
@@ -1562,13 +1575,13 @@ class Engine:
         self._conversation = ConversationState(
             resumed_id or str(uuid.uuid4()), blank=not resumed_id
         )
-        self._guard = CallGuard(first_job)
+        temp_folders = TempFolders(config)
+        self._guard = CallGuard(first_job, config.bounds, temp_folders)
         self._turns = 0
         self._mode: Mode = "auto"  # of its latest turn
         self._context: Mapping[Topic, str] = {}  # likewise
         # None while it is at rest. Otherwise `close` interrupts it, and gives this what it says.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
-        temp_folders = TempFolders(config, self.session_id)
         hooks = self._hooks()
         options = engine_options(config, self.start_options, temp_folders, self._guard, hooks)
         if resumed_id:
@@ -1620,22 +1633,34 @@ class Engine:
             for event in translation.take_up(self.session_id, call):
                 job.emit(event)
         elif job.prompt is not None:
-            reminders = reminders_for(job, self.session_id, self._conversation.heard)
+            reminders = reminders_for(job, self._orders(), self._conversation.heard)
             await self._process.client.query(as_text(job.prompt, *reminders))
 
     def _hooks(self) -> Hooks:
-        """One for each topic, because the engine cuts a hook's text at 10,000 characters."""
+        # One for each topic, because the engine cuts a hook's text at 10,000 characters.
         retell = [partial(self._retell, topic) for topic in get_args(Topic)]
-        # The SDK passes this name on, though its `HookEvent` lacks it.
-        hooks: Hooks = {"SessionStart": [sdk.HookMatcher("compact", [self._reinstruct, *retell])]}
+        before_each_call = sdk.HookMatcher(
+            hooks=[self._guard.on_call], timeout=3600, on_failure="block"
+        )
+        hooks: Hooks = {
+            "PreToolUse": [before_each_call],
+            "PostToolUseFailure": [sdk.HookMatcher("Bash", [self._guard.on_failed_command])],
+            # The SDK passes this name on, though its `HookEvent` lacks it.
+            "SessionStart": [sdk.HookMatcher("compact", [self._reinstruct, *retell])],
+        }
         if self._guard.awaits_approved_call:  # a yes has no question, so news follows its call
             tell_news = sdk.HookMatcher(hooks=[partial(self._tell, t) for t in get_args(Topic)])
-            hooks |= {"PostToolUse": [tell_news], "PostToolUseFailure": [tell_news]}
+            hooks["PostToolUse"] = [tell_news]
+            hooks["PostToolUseFailure"].append(tell_news)
         return hooks
 
     async def _reinstruct(self, *_: object) -> sdk.HookJSONOutput:
         """A compaction's summary has taken the place of the question and its reminders."""
-        return added_context("SessionStart", instructions(self.session_id, self._mode))
+        return added_context("SessionStart", self._orders())
+
+    def _orders(self) -> str:
+        where_to_save = self._config.bounds.where_to_save(self.session_id)
+        return where_to_save + (PLAN_ONLY if self._mode == "plan" else "")
 
     async def _retell(self, topic: Topic, event: Any, *_: object) -> sdk.HookJSONOutput:
         if topic in self._conversation.heard:
@@ -1735,7 +1760,6 @@ class Engine:
         self._process.kill()
 
     def _tidy(self) -> None:
-        self._process.temp_folders.tidy_after(self.session_id)
         if self._transcripts.delete_if_empty(self.session_id) and not self.blank:
             self._transcripts.remove_traces(self.session_id)  # another replica deleted it
 
@@ -1875,7 +1899,7 @@ Hooks = dict[Any, list[sdk.HookMatcher]]  # by the event that calls them
 class EngineConfig:
     """What every engine is started with."""
 
-    workspace: Path
+    bounds: Bounds
     model: str
     tools: tuple[str, ...]
     system_prompt: str
@@ -1883,9 +1907,9 @@ class EngineConfig:
     max_budget_usd: float
     wall: Wall | None
 
-    @cached_property
-    def temp_root(self) -> Path:
-        return temp_root(self.workspace, self.wall)
+    @property
+    def workspace(self) -> Path:
+        return self.bounds.workspace
 
 
 def engine_options(
@@ -1898,13 +1922,8 @@ def engine_options(
     # The model is told of this path, and Write refuses one that leads through a link.
     workspace = os.path.realpath(config.workspace)
     rules = {TOOL_RULES[tool] for tool in config.tools}
-    before_each_call = sdk.HookMatcher(hooks=[guard.on_call], timeout=3600, on_failure="block")
     return sdk.ClaudeAgentOptions(
         cwd=workspace,
-        # The engine tells the model which paths bubblewrap allows, in a list that it cuts short.
-        # Naming the workspace twice pushes a path with the session id off the end of that list, so
-        # every conversation gets the same text, and the prompt cache can serve it.
-        add_dirs=[workspace],
         model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
         # A snapshot would double each transcript, and hold old conversations to an old prompt.
         system_prompt={"type": "custom", "prompt": config.system_prompt, "snapshot": False},
@@ -1919,9 +1938,8 @@ def engine_options(
             "safe-mode": None,  # no search for skills, plugins or styles either
             "thinking-display": "summarized",  # by default, thinking is billed but empty
         },
-        settings=json.dumps(engine_settings(temp_folders)),
-        sandbox=temp_folders.sandbox(),
-        hooks={"PreToolUse": [before_each_call], **hooks},
+        settings=json.dumps(engine_settings(config.bounds, temp_folders)),
+        hooks=hooks,
         max_turns=config.max_steps,
         max_budget_usd=start.budget_usd or config.max_budget_usd,
         output_format=start.schema and {"type": "json_schema", "schema": start.schema},
@@ -1937,24 +1955,31 @@ def engine_variables(wall: Wall | None) -> dict[str, str]:
     if wall:
         variables |= absolute_search_paths() | {"CLAUDE_CODE_SHELL": str(SHELL), "BASH_ENV": ""}
     variables["PATH"] = with_our_python(variables.get("PATH", os.environ.get("PATH")))
-    # Commands get another MPLCONFIGDIR, so the operator's chart style has to be named.
-    style = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR")
-    variables["MATPLOTLIBRC"] = os.path.abspath(style or Path.home() / ".config/matplotlib")
+    variables["MATPLOTLIBRC"] = chart_style()  # commands get another MPLCONFIGDIR
     if "CLAUDE_CONFIG_DIR" in os.environ:
         # The engine would look for a relative path in the workspace.
         variables["CLAUDE_CONFIG_DIR"] = str(config_dir())
     return variables
 
 
-def engine_settings(temp_folders: TempFolders) -> dict[str, object]:
-    # The file tools may otherwise read every transcript, and every running command's output.
-    private = (config_dir(), *temp_folders.output_folders())
-    patterns = (re.sub(r"[][()?\\]", "*", str(path)) for path in private)  # a rule's own signs
+def chart_style() -> str:
+    """The operator's file, whether or not there is one."""
+    named = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR")
+    path = os.path.abspath(named or Path.home() / ".config/matplotlib")
+    return path if os.path.isfile(path) else os.path.join(path, "matplotlibrc")
+
+
+def engine_settings(bounds: Bounds, temp_folders: TempFolders) -> dict[str, object]:
+    # The file tools may otherwise read every transcript, and a running command's output.
+    private = [str(config_dir()), str(temp_folders.for_engine), *bounds.private_in_workspace()]
+    hidden = ["/" + re.sub(r"[][()?\\]", "*", path) for path in private]  # a rule's own signs
+    if not bounds.is_all_writable:
+        hidden.append("./.*")
     return {
         # Without this, another Claude session on this machine could start a turn.
         "crossSessionInbound": "refuse",
         "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in UNUSED_PLUGINS},
-        "permissions": {"deny": [f"Read(/{pattern}/**)" for pattern in patterns]},
+        "permissions": {"deny": [f"Read({path}{part})" for path in hidden for part in ("", "/**")]},
     }
 
 
@@ -2444,9 +2469,6 @@ class Process:
         self._connecting.result()
         self._end_with_the_server()
         self.info = await self.client.get_server_info() or {}
-        if self.client.options.sandbox and not self.info["sandbox_enabled"]:
-            raise EngineError("It started without its sandbox.")
-        self.temp_folders.note_sockets()
 
     async def _connect(self) -> None:
         """The SDK reports a crash, but waits a minute for an engine that left with status 0.
@@ -2539,68 +2561,40 @@ class Process:
 
 # --- Temp folders ---
 
-# bubblewrap's sockets are 59 bytes further down, and a socket's path has at most 107.
-LONGEST_TMPDIR_FOR_SOCKETS = 48
-TMPDIR_TOO_LONG = f"TMPDIR is over the {LONGEST_TMPDIR_FOR_SOCKETS} bytes that bubblewrap can use"
-
 
 class TempFolders:
-    """One engine's temp folders.
+    """One engine's two temp folders: its own, and that of its commands."""
 
-    Every engine of a workspace has the same root, across restarts too. The engine names the root
-    in an 8 KB note on bubblewrap, and adds the note to a conversation again whenever it differs.
-    """
-
-    def __init__(self, config: EngineConfig, first_session_id: str) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         name = secrets.token_hex(4)
-        self._workspace = config.workspace
+        self._bounds = config.bounds
         self._wall = config.wall
-        self._first_session_id = first_session_id
-        self._root = config.temp_root
-        # The engine's name for the only part of the root that bubblewrap lets a command write.
-        self._writable = self._root / f"claude-{os.getuid()}"
-        self._for_engine = self._root / "own" / name
-        self._for_commands = self._writable / f"tmp-{name}"
-        self._matplotlib = self._for_commands / "matplotlib"
-        self._env_file = self._for_engine / "env"  # shell lines that run before each command
-        self._launcher_file = self._for_engine / "confine.pyc"
-        self._rules_file = self._for_engine / "rules"  # for the launcher
-        self._needed = [self._for_commands, self._env_file]
+        self._root = config.bounds.temp_root
+        self.for_engine = self._root / f"engine-{name}"
+        self._for_commands = self._root / f"commands-{name}"
+        self._env_file = self.for_engine / "env"  # shell lines that run before each command
+        self._policy_file = self.for_engine / "policy"
         self._root_lock: int | None = None
 
     def variables(self) -> dict[str, str]:
-        paths = {
-            "TMPDIR": self._for_engine,
-            "CLAUDE_CODE_TMPDIR": self._root,
-            "CLAUDE_ENV_FILE": self._env_file,
-            "XDG_CACHE_HOME": self._root / "cache",  # the note names it, so it is the same for all
-        }
-        variables = {name: str(path) for name, path in paths.items()}
-        if isinstance(self._wall, Landlock):
-            variables |= self._wall.variables(self._launcher_file, self._rules_file)
-        return variables
+        names = ("TMPDIR", "CLAUDE_CODE_TMPDIR", "XDG_CACHE_HOME")
+        variables = dict.fromkeys(names, str(self.for_engine))
+        variables["CLAUDE_ENV_FILE"] = str(self._env_file)
+        return variables | (self._wall.variables(self._policy_file) if self._wall else {})
 
-    def sandbox(self) -> sdk.SandboxSettings | None:
-        if not isinstance(self._wall, Bubblewrap):
-            return None
-        private = [self._for_engine.parent, self._root / "cc-socks", *self.output_folders()]
-        return self._wall.settings(also_hidden=private)
+    def state_policy(self, session_id: str) -> None:
+        """For the commands that start from now on."""
+        if self._wall:
+            policy = self._bounds.policy(self._bounds.folders_of(session_id), self._for_commands)
+            self._wall.state(policy, self._policy_file)
 
     async def create(self) -> None:
-        if not self._has_its_shell():
-            raise EngineError(f"{SHELL} is not executable.")
         async with asyncio.timeout(START_SECONDS):
             while not self._hold_root():
                 await asyncio.sleep(START_POLL_SECONDS)
-        for folder in (self._for_commands, self._for_engine):
-            folder.parent.mkdir(0o700, exist_ok=True)
-            folder.mkdir(0o700, exist_ok=True)
+        self.for_engine.mkdir(0o700)
+        self._for_commands.mkdir(0o700)
         self._env_file.write_text(self._before_each_command())
-        if isinstance(self._wall, Landlock):
-            rules = self._wall.rules(self._workspace, self._root, self._for_commands)
-            self._rules_file.write_bytes(rules)
-            self._launcher_file.write_bytes(self._wall.launcher)
-            self._needed += [self._rules_file, self._launcher_file]
 
     def _hold_root(self) -> bool:
         """Against `remove_temp_root` and systemd's cleaner. False while a server is removing it."""
@@ -2616,20 +2610,20 @@ class TempFolders:
                 unless_held.pop_all()
         return self._root_lock is not None
 
-    def _has_its_shell(self) -> bool:
-        """A command can change its mode, and the engine would quietly take the plain shell."""
-        return self._wall is None or os.access(SHELL, os.X_OK)
-
     def _before_each_command(self) -> str:
         # Each conversation has a TMPDIR of its own, so that none overwrites another's drafts.
         exported = {"TMPDIR": str(self._for_commands), **relative_search_paths()}
-        for_the_kit = {"kit": str(KIT), "fonts": str(FontCache.folder_in(self._root))}
+        for_the_kit = {
+            "kit": str(KIT),
+            "fonts": str(FontCache.folder_in(self._root)),
+            "results": os.path.join(os.path.realpath(self._bounds.workspace), RESULTS),
+        }
         lines = [f"export {name}={shlex.quote(value)}\n" for name, value in exported.items()]
         lines += [f"{name}={shlex.quote(value)}\n" for name, value in for_the_kit.items()]
         return "".join(lines) + '. "$kit/before_command.sh"\n'
 
     def has_font_cache(self) -> bool:
-        return os.path.exists(self._matplotlib)
+        return os.path.exists(self._for_commands / "matplotlib")
 
     async def empty_for_commands(self) -> None:
         """So that what one conversation's commands left does not reach the next."""
@@ -2639,32 +2633,15 @@ class TempFolders:
             await asyncio.to_thread(remove_tree, self._for_commands)
         self._for_commands.mkdir(0o700)
 
-    def note_sockets(self) -> None:
-        self._needed += self._for_engine.glob("*.sock")
-
     def intact(self) -> bool:
         """An engine outlives a temp cleaner, and then fails every command."""
-        return all(map(os.path.exists, self._needed)) and self._has_its_shell()
-
-    def tidy_after(self, session_id: str) -> None:
-        """Empty folders only, since another replica may be running a command in them."""
-        for outputs in self.output_folders():
-            for name in ("tasks", "started", ""):
-                with suppress(OSError):
-                    (outputs / session_id / name).rmdir()
+        return os.path.exists(self._for_commands) and os.path.exists(self._env_file)
 
     def remove(self) -> None:
-        kill_helpers(self._for_engine)
-        self.tidy_after(self._first_session_id)
-        probes = self._writable.glob("fswatch-probe-*")
-        for folder in (self._for_engine, self._for_commands, *probes):
-            remove_tree(folder)
+        remove_tree(self.for_engine)
+        remove_tree(self._for_commands)
         if self._root_lock is not None:
             os.close(self._root_lock)
-
-    def output_folders(self) -> list[Path]:
-        """Where engines keep the output of running commands."""
-        return folders_named_for(self._workspace, self._writable)
 
 
 class FontCache:
@@ -2698,23 +2675,9 @@ class FontCache:
         variables = {name: os.environ[name] for name in plain_variables() if name != "MATPLOTLIBRC"}
         with suppress(OSError), tempfile.TemporaryDirectory(dir=self._folder.parent) as parent:
             draft = os.path.join(parent, "fonts")
-            stderr = stderr_if_failed(command, variables | {"MPLCONFIGDIR": draft})
-            self._has_failed = stderr is not None
-            if stderr is None:
+            self._has_failed = run(command, variables | {"MPLCONFIGDIR": draft}).returncode != 0
+            if not self._has_failed:
                 os.rename(draft, self._folder)
-
-
-def temp_root(workspace: Path, wall: Wall | None) -> Path:
-    parent = tempfile.gettempdir()
-    if isinstance(wall, Bubblewrap) and tmpdir_is_too_long():
-        parent = "/tmp"
-        warn("long_tmpdir", f"{TMPDIR_TOO_LONG}, so /tmp is used.")
-    digest = hashlib.sha256(b"%d %s" % (os.getuid(), bytes(workspace))).hexdigest()
-    return Path(parent, f"analyst-{digest[:8]}")
-
-
-def tmpdir_is_too_long() -> bool:
-    return sys.platform == "linux" and len(tempfile.gettempdirb()) > LONGEST_TMPDIR_FOR_SOCKETS
 
 
 def remove_temp_root(root: Path) -> None:
@@ -2723,18 +2686,7 @@ def remove_temp_root(root: Path) -> None:
         lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         stack.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        kill_helpers(root)
         remove_tree(root)
-
-
-def kill_helpers(temp_folder: Path) -> None:
-    """bubblewrap's processes can outlive their engine. Their TMPDIR says whose they were."""
-    variable = b"\0TMPDIR=%s" % bytes(temp_folder)
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            is_helper = (process / "comm").read_bytes() in (b"bwrap\n", b"socat\n")
-            if is_helper and variable in b"\0" + (process / "environ").read_bytes():
-                os.kill(int(process.name), signal.SIGKILL)
 
 
 def remove_tree(path: Path) -> None:
@@ -2743,167 +2695,156 @@ def remove_tree(path: Path) -> None:
     # A command can leave what that cannot remove: read-only folders, or a thousand levels.
     with suppress(OSError):
         if path.is_dir() and not path.is_symlink():
-            stderr_if_failed(["chmod", "-R", "u+rwx", str(path)])
+            run(["chmod", "-R", "u+rwx", str(path)])
         if os.path.lexists(path):
-            stderr_if_failed(["rm", "-rf", str(path)])
+            run(["rm", "-rf", str(path)])
 
 
-# --- Walls ---
-# Behind either, a command gets no network, no credentials and no stored conversations, and writes
-# only in the workspace and its temp folder.
+# --- Bounds ---
+# From a setting to a confined command: `Bounds` holds the settings. Before each call, `CallGuard`
+# holds a file tool to them, or has them stated as a policy. The engine starts each command through
+# the kit's launcher, which reads that policy.
 
+RESULTS = "out"  # in the workspace, with a folder for each conversation
+DRAFT = re.compile(r"\.upload-[0-9a-f]+")  # a file that the server has yet to finish
 # A confined command sees these variables of ours and no others, since a secret can have any name.
 PLAIN_VARIABLES = (
     "PATH", "HOME", "USER", "LOGNAME", "SHELL", "PWD", "TERM", "TMPDIR", "TZ", "LANG", "LC_*",
     "LD_LIBRARY_PATH", "PYTHON*", "MPL*", "MATPLOTLIBRC", "*_NUM_THREADS",
 )  # fmt: skip
 # Those that we or the engine set, and that a command may have too.
-ADDED_VARIABLES = ("PATH", "SHELL", "PYTHONUNBUFFERED", "MATPLOTLIBRC", "CLAUDE_PID")
+ADDED_VARIABLES = (
+    "PATH", "SHELL", "PYTHONUNBUFFERED", "MATPLOTLIBRC", "CLAUDE_PID", "CLAUDE_CODE_SESSION_ID",
+)  # fmt: skip
 CREDENTIAL_FILE_VARIABLES = (
     "ANALYST_TOKEN_FILE", "ANTHROPIC_API_KEY_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE",
     "CLAUDE_CODE_CLIENT_KEY",
 )  # fmt: skip
 CREDENTIALS_AT_HOME = (
     ".claude", ".claude.json", ".netrc", ".git-credentials", ".pgpass", ".npmrc", ".pypirc",
-    ".docker", ".kube", ".config/gh",
+    ".docker", ".kube", ".config/gh", ".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud",
 )  # fmt: skip
-# These need no rule of ours behind bubblewrap.
-HIDDEN_BY_THE_ENGINE = (".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud")
-ALL_CREDENTIALS_AT_HOME = CREDENTIALS_AT_HOME + HIDDEN_BY_THE_ENGINE
-LAUNCHER = KIT / "confine.py"
-SHUT_FOLDER = "is shut, so hidden files cannot be found"  # in the launcher's words
+FONTS_AT_HOME = (".fonts", ".local/share/fonts", ".config/fontconfig", "Library/Fonts")
+Policy = dict[str, list[str]]  # as analyst_kit/wall/policy.py describes it
 
 
-class NoWall(Exception):
-    """Says why commands cannot be confined on this machine."""
+@dataclass(frozen=True)
+class Bounds:
+    """What the agent may write and read."""
 
+    workspace: Path
+    writable: tuple[str, ...] = ()  # folders of the workspace, beside the conversation's own
+    readable: tuple[Path, ...] = ()
 
-def first_wall_that_stands(names: Iterable[str], workspace: Path) -> Wall:
-    reasons = []
-    for name in names:
+    @property
+    def is_all_writable(self) -> bool:
+        return "." in self.writable
+
+    @cached_property
+    def temp_root(self) -> Path:
+        """The same after a restart, which can so clear what a killed server left."""
+        digest = hashlib.sha256(b"%d %s" % (os.getuid(), bytes(self.workspace))).hexdigest()
+        return Path(os.path.realpath(tempfile.gettempdir()), f"analyst-{digest[:8]}")
+
+    def folders_of(self, session_id: str) -> list[str]:
+        """Those of the workspace in which that conversation may write."""
+        return [f"{RESULTS}/{session_id}", *self.writable]
+
+    def where_to_save(self, session_id: str) -> str:
+        text = f"Your folder is {RESULTS}/{session_id}/, which commands know as $OUT."
+        if self.is_all_writable:
+            return f"{text} Save new files there, unless asked for another place."
+        if self.writable:
+            text += f" If asked to, you may also write in {json.dumps(self.writable)}."
+        return f"{text} Save files there, and drafts in $TMPDIR. All else is read-only."
+
+    def allows_writing(self, session_id: str, path: str) -> bool:
+        """To a file tool. The engine takes `..` away before the kernel follows a link."""
+        workspace = Path(os.path.realpath(self.workspace))
+        folders = [workspace / folder for folder in self.folders_of(session_id)]
+        given = workspace / path.strip()
         try:
-            return Bubblewrap.tried() if name == Bubblewrap.name else Landlock.tried(workspace)
-        except NoWall as reason:
-            reasons.append(str(reason))
-    raise NoWall("; and ".join(reasons))
+            readings = [Path(os.path.realpath(each)) for each in (given, os.path.normpath(given))]
+        except ValueError:
+            return False
+        return all(
+            any(map(reading.is_relative_to, folders))
+            and (self.is_all_writable or not has_another_name(reading))
+            for reading in readings
+        )
 
-
-@dataclass(frozen=True)
-class Bubblewrap:
-    """The SDK's own sandbox. On Linux it needs user namespaces, which Docker refuses."""
-
-    name: ClassVar[str] = "bubblewrap"
-    mounts_proc: bool
-
-    @classmethod
-    def tried(cls) -> Bubblewrap:
-        """With one that cannot run, the engine would start and then fail every command."""
-        if sys.platform == "darwin":  # the SDK uses that system's own sandbox
-            return cls(mounts_proc=True)
-        if not (shutil.which("bwrap") and shutil.which("socat")):
-            raise NoWall("bubblewrap and socat are not both installed")
-        if tmpdir_is_too_long() and not os.access("/tmp", os.W_OK):
-            raise NoWall(f"{TMPDIR_TOO_LONG}, and /tmp is read-only")
-        trial = ["bwrap", "--unshare-user", "--unshare-net", "--unshare-pid"]
-        trial += ["--ro-bind", "/", "/", "--dev", "/dev"]
-        if stderr_if_failed([*trial, "--proc", "/proc", "true"]) is None:
-            return cls(mounts_proc=True)
-        stderr = stderr_if_failed([*trial, "true"])  # most containers allow only this
-        if stderr is None:
-            return cls(mounts_proc=False)
-        raise NoWall(f"bubblewrap cannot run here ({stderr})")
-
-    def settings(self, also_hidden: list[Path]) -> sdk.SandboxSettings:
-        hidden_variables = sorted(os.environ.keys() - plain_variables())
+    def policy(self, folders: list[str], own_temp: Path) -> Policy:
+        """For a command that may write in those of the workspace. An upload can outdate it."""
+        workspace = Path(os.path.realpath(self.workspace))
         return {
-            "enabled": True,
-            "failIfUnavailable": True,
-            "allowUnsandboxedCommands": False,
-            "enableWeakerNestedSandbox": not self.mounts_proc,
-            "network": {"allowedDomains": [], "strictAllowlist": True},
-            "filesystem": {
-                "denyRead": [*private_paths(CREDENTIALS_AT_HOME), *map(str, also_hidden)],
-                "denyWrite": ["/tmp/claude", "~/.npm/_logs"],  # open by default
-            },
-            "credentials": {
-                "envVars": [
-                    {"name": name, "mode": "deny"}
-                    for name in hidden_variables
-                    if name.isidentifier()
-                ]
-            },
-        }
-
-
-@dataclass(frozen=True)
-class Landlock:
-    """Landlock with seccomp, which confine.py puts up round each command. It needs no privilege."""
-
-    name: ClassVar[str] = "landlock"
-    launcher: bytes  # as a .pyc, since compiling it would be a quarter of its cost to each command
-
-    @classmethod
-    def tried(cls, workspace: Path) -> Landlock:
-        if sys.platform != "linux":
-            raise NoWall("Landlock needs Linux")
-        if not LAUNCHER.is_file():
-            raise NoWall(f"Landlock needs {LAUNCHER}, which is missing")
-        # A command could rewrite the launcher, and the next would have no wall.
-        for own_folder in (KIT, Path(sys.prefix)):
-            if own_folder.resolve().is_relative_to(workspace.resolve()):
-                raise NoWall(f"Landlock cannot guard {own_folder}, which is in the workspace")
-        if workspace.resolve().is_relative_to(KIT):
-            raise NoWall(f"Landlock cannot guard {KIT}, which holds the workspace")
-        with tempfile.TemporaryDirectory() as folder:
-            launcher = Path(folder, "confine.pyc")
-            py_compile.compile(str(LAUNCHER), str(launcher), doraise=True)
-            wall = cls(launcher.read_bytes())
-            root = temp_root(workspace, wall)
-            rules = Path(folder, "rules")
-            rules.write_bytes(wall.rules(workspace, root, root / "trial"))
-            trial = [sys.executable, "-IS", str(launcher), str(rules), "true"]
-            stderr = stderr_if_failed(trial, variables={})
-        # A command may have shut that folder, and must not be rid of the wall by a restart.
-        if stderr is not None and SHUT_FOLDER not in stderr:
-            cause = stderr.rpartition("could not be confined: ")[2]
-            raise NoWall(f"Landlock cannot confine a command here ({cause})")
-        return wall
-
-    def variables(self, launcher_file: Path, rules_file: Path) -> dict[str, str]:
-        # The engine quotes what comes before the last " -", and leaves the rest to the shell. So
-        # the two paths go in variables, where no character in them has a meaning.
-        return {
-            "CLAUDE_CODE_SHELL_PREFIX": f'{sys.executable} -IS "$WALL_LAUNCHER" "$WALL_RULES"',
-            "WALL_LAUNCHER": str(launcher_file),
-            "WALL_RULES": str(rules_file),
-        }
-
-    def rules(self, workspace: Path, temp_root: Path, own_temp: Path) -> bytes:
-        """In the form that confine.py describes."""
-        rules = {
-            "write": [os.path.realpath(workspace), str(own_temp)],
-            "read": [str(FontCache.folder_in(temp_root))],
-            "hide": [*private_paths(), str(temp_root)],
+            "write": [str(own_temp), *(str(workspace / folder) for folder in folders)],
+            "read": [str(self.workspace), *self._always_readable],
+            "hide": [*self._always_hidden, *self._dotted_paths(workspace)],
             "keep": [*plain_variables(), *ADDED_VARIABLES],
         }
-        entries = (f"{kind}={value}\0" for kind, values in rules.items() for value in values)
-        return os.fsencode("".join(entries))
+
+    def private_in_workspace(self) -> list[str]:
+        workspace = os.path.realpath(self.workspace)
+        paths = map(os.path.realpath, private_paths())
+        return [path for path in paths if is_in(path, [workspace])]
+
+    def _dotted_paths(self, workspace: Path) -> list[str]:
+        """Less .ignore, which is for Grep, and links, which open nothing by themselves."""
+        if self.is_all_writable or not workspace.is_dir():
+            return []
+        names = {name for name in os.listdir(workspace) if name[0] == "."} - {".ignore"}
+        paths = [workspace / name for name in names if not DRAFT.fullmatch(name)]
+        return [str(path) for path in paths if not path.is_symlink()]
+
+    @cached_property
+    def _always_hidden(self) -> list[str]:
+        closed = [folder for folder in personal_folders() if not is_in(folder, self.readable)]
+        return [*private_paths(), *closed, str(self.temp_root)]
+
+    @cached_property
+    def _always_readable(self) -> list[str]:
+        fonts = [FontCache.folder_in(self.temp_root), *(Path.home() / n for n in FONTS_AT_HOME)]
+        return [*map(str, (*self.readable, *fonts, KIT)), chart_style(), *programs_and_libraries()]
 
 
-Wall = Bubblewrap | Landlock
+def programs_and_libraries() -> list[str]:
+    """The operator's own. The launcher adds the system's."""
+    personal = personal_folders()
+    paths = [entry for entry in entries_of("PATH") if not is_in(entry, personal)]
+    paths += [*entries_of("PYTHONPATH"), *entries_of("LD_LIBRARY_PATH")]
+    # The folder that the server starts in often has a .env.
+    paths = [path for path in paths if not any(is_in(f, [path]) for f in (*personal, "."))]
+    prefixes = {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}
+    python = [sys.executable, *prefixes, site.getusersitepackages()]
+    return [*python, *filter(os.path.isabs, paths)]
+
+
+def personal_folders() -> list[str]:
+    """Closed even if they lie in a folder of the system's: home, and a checkout of this."""
+    is_a_checkout = KIT.with_name("pyproject.toml").exists()
+    return [str(Path.home()), *([str(KIT.parent)] if is_a_checkout else [])]
+
+
+def is_in(path: str, folders: Iterable[str | Path]) -> bool:
+    real = Path(os.path.realpath(path))
+    return any(real.is_relative_to(os.path.realpath(folder)) for folder in folders)
+
+
+def has_another_name(path: Path) -> bool:
+    return os.path.isfile(path) and path.stat().st_nlink > 1
 
 
 def plain_variables() -> list[str]:
     return [name for name in os.environ if matches(name, PLAIN_VARIABLES)]
 
 
-def private_paths(at_home: Iterable[str] = ALL_CREDENTIALS_AT_HOME) -> list[str]:
-    """What a confined command cannot read."""
+def private_paths() -> list[str]:
+    """What stays hidden in any readable folder."""
     paths = [str(config_dir()), "/run/secrets"]
     for name, value in sorted(os.environ.items()):
         if value and matches(name, CREDENTIAL_FILE_VARIABLES):
             paths.append(value)
-    paths += [f"~/{name}" for name in at_home]
+    paths += [f"~/{name}" for name in CREDENTIALS_AT_HOME]
     return [os.path.abspath(os.path.expanduser(path)) for path in paths]
 
 
@@ -2911,12 +2852,54 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def stderr_if_failed(command: list[str], variables: Mapping[str, str] | None = None) -> str | None:
-    """Run it. Gives what it said as it failed, on one line, or None if it succeeded."""
-    variables = dict(os.environ if variables is None else variables)
-    variables |= {name: path for name, path in absolute_search_paths().items() if name in variables}
-    done = subprocess.run(command, env=variables, cwd="/", capture_output=True, check=False)
-    return " ".join(os.fsdecode(done.stderr).split()) if done.returncode else None
+# --- The wall ---
+
+LAUNCHER = KIT / "wall" / "launch.py"
+TRIAL = KIT / "wall" / "trial.py"
+
+
+class NoWall(Exception):
+    """Says why commands cannot be confined on this machine."""
+
+
+class Wall(NamedTuple):
+    name: str
+    back_end: str  # the kit's module that puts it up here
+
+    @classmethod
+    def first_that_stands(cls, names: Iterable[str], bounds: Bounds) -> Wall:
+        if not os.access(SHELL, os.X_OK):  # the engine would quietly take the plain one
+            raise NoWall(f"{SHELL} is not executable")
+        policy = cls.encoded(bounds.policy(list(bounds.writable), bounds.temp_root / "trial"))
+        reasons = []
+        for name in names:
+            trial = run([sys.executable, "-IS", str(TRIAL), name], stdin=policy)
+            if trial.returncode == 0:
+                return cls(name, trial.stdout.decode().strip())
+            reason = " ".join(os.fsdecode(trial.stderr).split())
+            reasons.append(f"{name} cannot stand here ({reason})")
+        raise NoWall("; and ".join(reasons))
+
+    @staticmethod
+    def encoded(policy: Policy) -> bytes:
+        entries = (f"{kind}={value}\0" for kind, values in policy.items() for value in values)
+        return os.fsencode("".join(entries))
+
+    def state(self, policy: Policy, policy_file: Path) -> None:
+        """In one step, since a command that runs beside this call may be reading the last."""
+        draft = policy_file.with_suffix(f".{secrets.token_hex(4)}")
+        draft.write_bytes(self.encoded(policy))
+        draft.replace(policy_file)
+
+    def variables(self, policy_file: Path) -> dict[str, str]:
+        # The engine quotes what comes before the last " -", and leaves the rest to the shell. So
+        # the two paths go in variables, where no character in them has a meaning.
+        arguments = f'-IS "$WALL_LAUNCHER" {self.back_end} "$WALL_POLICY"'
+        return {
+            "CLAUDE_CODE_SHELL_PREFIX": f"{sys.executable} {arguments}",
+            "WALL_LAUNCHER": str(LAUNCHER),
+            "WALL_POLICY": str(policy_file),
+        }
 
 
 # --- Outside the wall ---
@@ -2987,6 +2970,14 @@ def relative_search_paths() -> dict[str, str]:
         for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
         if not all(map(os.path.isabs, entries_of(name)))
     }
+
+
+def run(
+    command: list[str], variables: Mapping[str, str] = os.environ, stdin: bytes = b""
+) -> subprocess.CompletedProcess[bytes]:
+    absolute = {name: path for name, path in absolute_search_paths().items() if name in variables}
+    env = {**variables, **absolute}
+    return subprocess.run(command, env=env, cwd="/", input=stdin, capture_output=True, check=False)
 
 
 def with_our_python(path: str | None) -> str:

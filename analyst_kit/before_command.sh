@@ -1,5 +1,14 @@
 # The shell reads this before each of the agent's commands, behind the wall if there is one.
-# The service has set $TMPDIR, $kit (this folder) and $fonts (its copy of matplotlib's font list).
+# The service has set $TMPDIR, $kit (this folder), $fonts (its copy of matplotlib's font list) and
+# $results (the folder that has one for each conversation).
+
+# A space would split an unquoted $OUT, so such a path gets another name.
+case $results in *[[:space:]]*)
+  [ -e "$TMPDIR/.results" ] || ln -s "$results" "$TMPDIR/.results" 2>/dev/null
+  results=$TMPDIR/.results
+  ;;
+esac
+export OUT="$results/$CLAUDE_CODE_SESSION_ID"
 
 # An empty entry would mean the current folder.
 export PATH="$kit/bin${PATH:+:$PATH}"
@@ -21,4 +30,4 @@ fi
 # So that when memory runs out, the kernel kills a command and not the server.
 { echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null
 
-unset kit fonts
+unset kit fonts results

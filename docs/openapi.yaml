@@ -580,5 +580,5 @@ components:
         sandbox: {type: boolean}
         confinement:
           type: [string, "null"]
-          examples: [bubblewrap, landlock, null]
+          examples: [bubblewrap, landlock, seatbelt, null]
           description: What confines commands, or null if nothing does.

@@ -56,20 +56,20 @@ def shared_lab(fork):
 @pytest.fixture(scope="session")
 def server(shared_lab):
     """One service for the tests that leave it as they found it."""
-    return shared_lab.start(
-        ANALYST_WARM_ENGINES=2, ANALYST_MAX_CONCURRENCY=6, CLAUDE_CODE_MAX_RETRIES=2, ANALYST_MAX_UPLOAD_BYTES=1_000_000
-    )
+    limits = {"ANALYST_MAX_CONCURRENCY": 6, "CLAUDE_CODE_MAX_RETRIES": 2, "ANALYST_MAX_UPLOAD_BYTES": 1_000_000}
+    return shared_lab.start(ANALYST_WARM_ENGINES=2, ANALYST_WRITABLE=".", **limits)
 
 
 @pytest.fixture
 def start(lab):
-    """Starts a service with one warm engine and no wall, which is quicker. The shared server has one."""
-    return lambda **options: lab.start(**{"ANALYST_WARM_ENGINES": 1, "ANALYST_SANDBOX": "off"} | options)
+    """Starts a service with one warm engine and no wall, which is quicker. Tests signal by files in its workspace."""
+    quick = {"ANALYST_WARM_ENGINES": 1, "ANALYST_SANDBOX": "off", "ANALYST_WRITABLE": "."}
+    return lambda **options: lab.start(**quick | options)
 
 
 def standing(name):
     try:
-        return translator.first_wall_that_stands([name], PROJECT / "workspace").name
+        return translator.Wall.first_that_stands([name], translator.Bounds(PROJECT / "workspace")).name
     except translator.NoWall as reason:
         pytest.skip(str(reason))
 

@@ -9,8 +9,10 @@ import sys
 import tempfile
 import time
 
+from service import WALLS
 from tests.demo.answers import CHART, MARCH, QUESTIONS
 from tests.support.offline import BIN, PROJECT, environment, listening, offline_model
+from translator import Bounds, NoWall, Wall
 
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}, "revenue": {"type": "number"}}}
 
@@ -41,6 +43,16 @@ def lines_to_paste(host, auth):
     )
 
 
+def unless_no_wall_stands():
+    """The demo's commands are our own, so it can go without one."""
+    try:
+        Wall.first_that_stands(WALLS, Bounds(PROJECT / "workspace"))
+    except NoWall as reason:
+        print(f"The demo runs with no wall: {reason}.")
+        return {"ANALYST_SANDBOX": "off"}
+    return {}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000)
@@ -52,7 +64,7 @@ def main():
     settings = {name: value for name, value in os.environ.items() if name.startswith("ANALYST_")}
     auth = ' -H "Authorization: Bearer $ANALYST_TOKEN"' if "ANALYST_TOKEN" in settings else ""
     with tempfile.TemporaryDirectory(prefix="demo-home-") as home, offline_model() as model_port:
-        env = environment(home, model_port) | settings
+        env = environment(home, model_port) | unless_no_wall_stands() | settings
         service = subprocess.Popen([BIN / "analyst-stream", f"--port={port}"], env=env, cwd=PROJECT, process_group=0)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: service.send_signal(signal.SIGINT))

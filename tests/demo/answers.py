@@ -28,16 +28,14 @@ for category, revenue in totals.items():
     print(f"{revenue:.2f} {category}")
 END"""
 DRAW = """\
-mkdir -p $OUT && python3 - $OUT <<'END'
-import sys
+python3 - <<'END'
+import os
 import pandas as pd
-folder = sys.argv[1]
 sales = pd.read_csv("sales.csv").merge(pd.read_csv("stores.csv"), on="store_id")
 table = sales.assign(month=sales.date.str[:7]).pivot_table("revenue", "month", "name", "sum")
 axes = table.plot(marker="o", figsize=(8, 4.5), title="Monthly revenue by store", xlabel="", ylabel="Revenue")
 axes.legend(title=None)
-axes.figure.savefig(f"{folder}/revenue.png", dpi=110, bbox_inches="tight")
-print(folder)
+axes.figure.savefig(os.environ["OUT"] + "/revenue.png", dpi=110, bbox_inches="tight")
 for store, revenue in table.sum().sort_values(ascending=False).items():
     print(f"{revenue:.2f} {store}")
 END"""
@@ -68,22 +66,22 @@ def winner(lines, when):
     return f"**{first}** took the most {when}: {most}, ahead of {second} with {next_most}."
 
 
-def best_store(outputs):
+def best_store(outputs, _):
     if not outputs:
         return {"text": "Adding up March. ", "tools": [["Bash", {"command": RANK_STORES}]]}
     return {"text": winner(outputs[0], "in March")}
 
 
-def best_category(outputs):
+def best_category(outputs, _):
     if not outputs:
         return {"text": "Adding up Saturdays and Sundays. ", "tools": [["Bash", {"command": RANK_CATEGORIES}]]}
     return {"text": winner(outputs[0], "on weekends")}
 
 
-def chart(outputs):
+def chart(outputs, folder):
     if not outputs:
         return {"text": "Drawing the chart. ", "tools": [["Bash", {"command": DRAW}]]}
-    folder, *totals = outputs[0]
+    totals = outputs[0]
     if len(outputs) == 1:
         rows = "".join(f"| {store} | {revenue} |\n" for store, revenue in ranking(totals))
         report = f"# Revenue by store\n\n![Monthly revenue](revenue.png)\n\n| Store | Revenue |\n|---|---:|\n{rows}"
@@ -134,11 +132,7 @@ def as_json(output):
 
 def reply(conversation):
     """The offline model's next step."""
-    step = next_step(conversation) | {"pace": PACE}
-    for _, arguments in step.get("tools", []):
-        if "command" in arguments:
-            arguments["command"] = arguments["command"].replace("$OUT", conversation.folder)
-    return step
+    return next_step(conversation) | {"pace": PACE}
 
 
 def next_step(conversation):
@@ -162,7 +156,11 @@ def step_towards(answer, conversation):
     if not any(result.get("is_error") for result in returned):
         outputs = [text_of(result).splitlines() for result in returned]
         try:
-            return as_json(outputs) if outputs and "StructuredOutput" in conversation.tools else answer(outputs)
+            return (
+                as_json(outputs)
+                if outputs and "StructuredOutput" in conversation.tools
+                else answer(outputs, conversation.folder)
+            )
         except ValueError:
             pass
     return {"text": f"My script needs the sample data and the demo's schema. It got:\n{text_of(returned[-1])}"}

@@ -1,12 +1,14 @@
 """Each check that keeps a call to one run, alone. On a real engine, another of them would cover for it."""
 
+import json
+from pathlib import Path
 from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from service import Scheduler, Settings
 from tests.support.fake_pool import FakePool, question, story
-from translator import DEFAULT_START, Approvals, CallGuard, Failure, Job, Transcripts, YesOrNo, approval_of
+from translator import DEFAULT_START, Approvals, Bounds, CallGuard, Failure, Job, Transcripts, YesOrNo, approval_of
 
 pytestmark = pytest.mark.anyio
 SESSION = "00000000-0000-4000-8000-000000000000"
@@ -38,7 +40,7 @@ async def test_a_yes_gets_no_receipt_if_its_turn_cannot_run(transcripts, tmp_pat
 
 def guard_in_a_turn(said, before_change=None):
     job = Job(None, SESSION, said, "auto", DEFAULT_START, {}, Mock(), before_change or AsyncMock())
-    guard = CallGuard(job)
+    guard = CallGuard(job, Bounds(Path()), Mock())
     guard.begin(job, SESSION)
     return guard
 
@@ -61,3 +63,12 @@ async def test_the_guard_runs_nothing_once_its_turn_is_stopped():
     stopped_in_the_first_scan = AsyncMock(side_effect=lambda _: guard.end())
     guard = guard_in_a_turn(None, stopped_in_the_first_scan)
     assert await verdicts(guard, "during", "after") == ["deny", "deny"]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "reason"),
+    [("Write", {"file_path": "sales.csv"}, "read-only"), ("Bash", json.loads("[" * 201 + "]" * 201), "200 deep")],
+)
+async def test_a_yes_lifts_no_other_check(name, arguments, reason):
+    call = approval_of("deferred", name, arguments)
+    assert reason in str(await guard_in_a_turn(YesOrNo(SESSION, call, yes=True)).on_call(call, "deferred", None))

@@ -1,11 +1,10 @@
 """What has no wall must load nothing that a command can change."""
 
 import sys
-from unittest.mock import Mock
 
 import pytest
 
-from translator import KIT, Bubblewrap, EngineError, TempFolders, stderr_if_failed, way_round_the_wall
+from translator import KIT, Bounds, NoWall, Wall, run, way_round_the_wall
 
 
 @pytest.fixture
@@ -44,19 +43,11 @@ def test_the_folder_that_python_was_started_in_and_the_kit_count_too(workspace, 
 
 def test_the_servers_own_helpers_get_no_relative_entry(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "lib:/usr/lib:")
-    assert stderr_if_failed(["sh", "-c", "echo $PYTHONPATH >&2; false"]) == "/usr/lib"
+    assert run(["sh", "-c", "echo $PYTHONPATH"]).stdout == b"/usr/lib\n"
 
 
-@pytest.mark.anyio
-async def test_no_engine_is_kept_or_started_once_its_shell_cannot_run(tmp_path, monkeypatch):
-    (shell := tmp_path / "bash").touch(0o700)
+def test_no_wall_stands_if_the_engines_shell_cannot_run(tmp_path, monkeypatch):
+    (shell := tmp_path / "bash").touch(0o600)
     monkeypatch.setattr("translator.SHELL", shell)
-    config = Mock(workspace=tmp_path, wall=Bubblewrap(mounts_proc=True), temp_root=tmp_path / "temp")
-    folders = TempFolders(config, "session")
-    await folders.create()
-    assert folders.intact()
-    shell.chmod(0o600)
-    assert not folders.intact()
-    folders.remove()
-    with pytest.raises(EngineError, match="not executable"):
-        await TempFolders(config, "session").create()
+    with pytest.raises(NoWall, match="not executable"):
+        Wall.first_that_stands(["landlock"], Bounds(tmp_path))

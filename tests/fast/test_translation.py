@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.grammar import Story
 from tests.support.messages import INIT, api_retry, cut_call, result, said, tool_call, whole_call
-from translator import Totals, Translation, clip, objection_to
+from translator import Totals, Translation, clip, too_deep
 
 
 def tell(*messages, turn=None):
@@ -140,7 +140,6 @@ def test_a_clipped_result_keeps_its_end():
     assert event["tail"] == "x" * 492 + "Total: 7"
 
 
-def test_the_hook_refuses_an_input_past_the_nesting_limit():
-    deepest, too_deep = (json.loads("[" * levels + "]" * levels) for levels in (200, 201))
-    assert objection_to("auto", "StructuredOutput", deepest) is None and clip(deepest) == deepest
-    assert "200 deep" in str(objection_to("auto", "StructuredOutput", too_deep))
+def test_an_input_that_is_not_too_deep_is_not_clipped():
+    deepest, deeper = (json.loads("[" * levels + "]" * levels) for levels in (200, 201))
+    assert not too_deep(deepest) and clip(deepest) == deepest and too_deep(deeper)

@@ -99,16 +99,18 @@ async def test_a_bug_anywhere_in_a_turn_leaves_one_ending_that_the_record_agrees
 
 
 async def test_an_ending_after_a_bug_still_names_the_files(turns, pool, tmp_path, monkeypatch):
+    made = f"out/{INIT.data['session_id']}/made.csv"
+
     async def make_a_file(job, translation):
         job.emit(*translation.feed(INIT))
         await job.before_change(translation.session_id)
-        (tmp_path / "made.csv").touch()
+        (tmp_path / made).touch()
         raise Failure("max_steps")
 
     pool.run = make_a_file
     monkeypatch.setattr(service.RecordWriter, "end", Mock(side_effect=KeyError("bug")))
     ending = (await story(await turns.begin(question()))).ending
-    assert (ending["code"], ending["files"]) == ("engine_failed", ["made.csv"])
+    assert (ending["code"], ending["files"]) == ("engine_failed", [made])
 
 
 @pytest.mark.parametrize(

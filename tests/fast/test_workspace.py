@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import fcntl
-import threading
+import os
 import uuid
 from pathlib import Path
 from unittest.mock import Mock
@@ -11,7 +11,11 @@ from unittest.mock import Mock
 import pytest
 
 import service
-from service import Artifacts, Workspace, refusing, under
+from service import Artifacts, Settings, Workspace, refusing
+
+
+def artifacts_of(workspace, events, **settings):
+    return Artifacts(workspace, Settings(**settings), events.append)
 
 
 def test_the_servers_own_fault_is_not_blamed_on_the_path():
@@ -35,7 +39,7 @@ async def test_a_large_scan_holds_up_no_other_and_skips_other_conversations(tmp_
     for number in range(1000):
         (theirs / str(number)).touch()
     workspace, events = Workspace(tmp_path), []
-    listing, artifacts = asyncio.create_task(workspace.scan(under(""))), Artifacts(workspace, events.append)
+    listing, artifacts = asyncio.create_task(workspace.scan("")), artifacts_of(workspace, events, writable=".")
     await artifacts.begin(str(uuid.uuid4()))
     (theirs / "0").write_text("changed")
     await artifacts.finish(cut_short=True)
@@ -45,7 +49,7 @@ async def test_a_large_scan_holds_up_no_other_and_skips_other_conversations(tmp_
 @pytest.mark.anyio
 async def test_a_first_scan_that_fails_is_made_again(tmp_path, monkeypatch):
     workspace, events = Workspace(tmp_path), []
-    artifacts = Artifacts(workspace, events.append)
+    artifacts = artifacts_of(workspace, events, writable=".")
     with monkeypatch.context() as patch:
         patch.setattr("os.scandir", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
         with pytest.raises(OSError, match="Too many"):
@@ -69,27 +73,9 @@ async def test_a_lock_that_is_never_released_is_a_refusal(tmp_path, monkeypatch)
 
 
 @pytest.mark.anyio
-async def test_a_stuck_listing_holds_up_no_turns_scan(tmp_path):
-    (tmp_path / "file").touch()
-    workspace, freed = Workspace(tmp_path), threading.Event()
-    listing = asyncio.create_task(workspace.scan(lambda _: freed.wait(30)))
-    await asyncio.sleep(0)
-    await Artifacts(workspace, print).begin("id")
-    assert not listing.done()
-    freed.set()
-    assert list(await listing) == ["file"]
-
-
-@pytest.mark.anyio
-async def test_a_listing_pauses_between_slices_only_while_a_turn_scans(tmp_path, monkeypatch):
-    monkeypatch.setattr(service, "SCAN_SLICE", 10)
-    monkeypatch.setattr("time.sleep", pause := Mock())
-    for number in range(35):
-        (tmp_path / str(number)).touch()
-    workspace, freed = Workspace(tmp_path), threading.Event()
-    turns_scan = asyncio.create_task(workspace.scan(lambda _: freed.wait(30), for_a_turn=True))
-    await asyncio.sleep(0)  # the turn's scan begins before the listing's thread can
-    listed = await workspace.scan(under(""))
-    freed.set()
-    assert len(listed) == len(await turns_scan) == 35 and pause.call_count == 3
-    assert await workspace.scan(under("")) == listed and pause.call_count == 3
+async def test_a_turn_looks_only_where_it_may_write(tmp_path, monkeypatch):
+    (tmp_path / "inputs").mkdir()
+    (tmp_path / "linked").symlink_to("inputs")
+    monkeypatch.setattr("os.scandir", scandir := Mock(wraps=os.scandir))
+    await artifacts_of(Workspace(tmp_path), [], writable="team/reports:linked").begin("id")
+    assert [call.args[0] for call in scandir.call_args_list] == [tmp_path / "out/id", tmp_path / "team/reports"]

@@ -38,7 +38,7 @@ def test_a_turn_announces_neither_another_conversations_work_nor_a_clients(lab, 
     server = start(ANALYST_SYSTEM_PROMPT="Be brief.")
     for name in ("old/a", "old/b"):
         server.call("PUT", f"/files/{name}", b"x")
-    ours = server.ask(script(bash("touch .here"), gate(".go"), bash("mkdir -p $OUT; touch $OUT/chart.png")))
+    ours = server.ask(script(bash("touch .here"), gate(".go"), bash("touch $OUT/chart.png")))
     eventually((lab.workspace / ".here").exists)
     other = server.chat(script(tool("Write", file_path="$OUT/chart.png", content="x")))
     changes = [
@@ -74,4 +74,4 @@ def test_removals_are_told_even_of_the_first_call_and_however_slow_the_scan(lab,
     (lab.workspace / ".go").touch()
     story = exchange.story()
     assert [event["path"] for event in story.of("artifact_removed")] == ["stores.csv", "draft"]
-    assert story.ending["files"] == ["kept"] and not (lab.workspace / "out").exists()
+    assert story.ending["files"] == ["kept"] and not any((lab.workspace / "out").iterdir())

@@ -23,7 +23,7 @@ def topics(lab):
 def test_it_is_told_once_and_again_of_each_change_on_any_replica(lab, start):
     put(lab.workspace / "ANALYST.md", "The year starts in February.")
     warm, cold = start(ANALYST_SYSTEM_PROMPT="Be brief."), start(ANALYST_WARM_ENGINES=0)
-    session_id = warm.chat(script(bash("mkdir -p $OUT; echo a > $OUT/mine.csv"), FINE)).session_id
+    session_id = warm.chat(script(bash("echo a > $OUT/mine.csv"), FINE)).session_id
     assert HEADER in told(lab) and "February" in told(lab)
     for server in (warm, cold):
         server.chat(script(FINE), session_id=session_id)

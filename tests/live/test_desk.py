@@ -1,10 +1,17 @@
 """An analyst's everyday work, with the real tools."""
 
 import random
+import shutil
+import sqlite3
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from pypdf import PdfWriter
 
+from tests.kit.shell import SLOW_FONTS
+from tests.support.lab import put
 from tests.support.offline_model import bash, script, tool
 
 
@@ -12,13 +19,47 @@ def python(code, **arguments):
     return tool("Bash", command=f"python3 - <<'END'\n{code}\nEND", **arguments)
 
 
-def test_the_libraries_work_behind_a_wall(server, folder):
-    code = f"""import duckdb, pandas, pypdf
-table = pandas.DataFrame(dict(a=[1, 2, 4]))
-table.to_parquet("{folder}/t.parquet"), table.to_excel("{folder}/t.xlsx"), table.to_markdown()
-print(duckdb.sql("select sum(a) from '{folder}/t.parquet'").fetchall()[0][0], table.a.corr(table.a, method="spearman"))
-print(pandas.read_excel("{folder}/t.xlsx", engine="calamine").a.sum())"""
-    assert server.chat(script(python(code))).results == ["7 1.0\n7"]
+EVERY_LIBRARY = """import io, os, sqlite3, duckdb, jinja2, matplotlib, pandas, pypdf, seaborn
+import statsmodels.formula.api as models
+out = os.environ["OUT"]
+table = pandas.read_sql("select * from t", sqlite3.connect("live.db"))
+table.to_parquet(f"{out}/t.parquet"), table.to_markdown(), pandas.read_html(io.StringIO(table.style.to_html()))
+for engine in ("openpyxl", "xlsxwriter"):
+    table.to_excel(f"{out}/t.xlsx", engine=engine)
+seaborn.barplot(table, x="x", y="y").figure.savefig(f"{out}/bars.pdf")
+print(duckdb.sql(f"select sum(y) from '{out}/t.parquet'").fetchall()[0][0], end=' ')
+print(round(models.ols("y ~ x", table).fit().params["x"]))
+print(pandas.read_excel(f"{out}/t.xlsx", engine="calamine").y.sum(), len(pypdf.PdfReader(f"{out}/bars.pdf").pages))
+print(pandas.Timestamp("2026-07-01", tz="Europe/Rome").utcoffset(), matplotlib.rcParams["lines.linewidth"])
+print(any("/.fonts/" in font.fname for font in matplotlib.font_manager.fontManager.ttflist))"""
+# Each with the words that it must print. One that this machine lacks is left out.
+EVERY_PROGRAM = {
+    "tar": ("tar czf a.tgz a.csv && tar xzOf a.tgz", "S1"),
+    "zip": ("zip -q a.zip a.csv && unzip -p a.zip", "S1"),
+    "xz": ("xz <a.csv | xz -d", "S1"),
+    "bzip2": ("bzip2 <a.csv | bzip2 -d", "S1"),
+    "awk": ("awk -F, '{print $1}' a.csv | sort", "S1"),
+    "file": ("file bars.pdf", "PDF document"),
+    "jq": ("jq -n 6*7", "42"),
+    "pdftotext": ("pdftotext bars.pdf - && pdftoppm -png -r 9 bars.pdf page", "x"),
+    "sqlite3": ("sqlite3 ../../live.db 'select sum(y) from t'", "15"),
+}
+
+
+def test_every_library_and_program_works_behind_a_wall_with_default_settings(lab, wall):
+    put(lab.home / ".config/matplotlib/matplotlibrc", "lines.linewidth: 7\n")
+    (lab.home / ".fonts").mkdir()
+    shutil.copy(Path(find_spec("matplotlib").origin).with_name("mpl-data") / "fonts/ttf/cmr10.ttf", lab.home / ".fonts")
+    programs = [each for name, each in EVERY_PROGRAM.items() if shutil.which(name, path="/usr/bin")]
+    calls = [["Bash", {"command": f"cd ${{OUT}} && cp -p ../../stores.csv a.csv && {line}"}] for line, _ in programs]
+    with closing(sqlite3.connect(lab.workspace / "live.db")) as open_elsewhere:
+        open_elsewhere.executescript("pragma journal_mode = wal; create table t (x, y)")
+        open_elsewhere.executescript("insert into t values (1, 3), (2, 5), (3, 7)")
+        server = lab.start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+        story = server.chat(script(python(EVERY_LIBRARY), {"tools": calls}))
+    assert story.results[0].removeprefix(SLOW_FONTS) == "15 2\n15 1\n2:00:00 7.0\nTrue"
+    assert [said for said, (_, words) in zip(story.results[1:], programs, strict=True) if words not in said] == []
+    assert not [each for each in story.of("tool_result") if each["is_error"]]
 
 
 def test_a_pdf_of_20_mb_can_be_read(lab, start):
@@ -46,11 +87,8 @@ def test_a_cd_lasts_one_command(server, shared_lab, folder):
     assert server.chat(script(*steps)).results[2] == str(shared_lab.workspace) and (folder / "b").exists()
 
 
-@pytest.mark.parametrize("named", [True, False])
-def test_the_operators_chart_style_applies(lab, start, named):
-    (style := lab.root / "style" if named else lab.home / ".config/matplotlib").mkdir(parents=True)
-    (style / "matplotlibrc").write_text("lines.linewidth: 7\n")
-    server = start(MPLCONFIGDIR=style if named else None, ANALYST_SANDBOX="auto")
-    assert server.chat(script(python("import matplotlib as m; print(m.rcParams['lines.linewidth'])"))).results == [
-        "7.0"
-    ]
+def test_a_chart_style_can_be_named(lab, start):
+    put(lab.root / "style/matplotlibrc", "lines.linewidth: 7\n")
+    server = start(MPLCONFIGDIR=lab.root / "style", ANALYST_SANDBOX="auto")
+    story = server.chat(script(python("import matplotlib as m; print(m.rcParams['lines.linewidth'])")))
+    assert story.results == ["7.0"]

@@ -15,7 +15,7 @@ def test_what_is_planted_on_a_relative_path_or_for_a_start_up_file_runs_only_beh
         put(lab.home / name, "[ ! -f .venv/bin/activate ] || . .venv/bin/activate\n")
     put(lab.workspace / ".venv/bin/activate", touch)
     put(lab.workspace / "lib/team.py", "print('imported')")
-    for name in ("bash", "bwrap", "env", "git", "pdfinfo", "pdftoppm", "rg", "socat", "teams-tool"):
+    for name in ("bash", "bwrap", "env", "git", "pdfinfo", "pdftoppm", "rg", "teams-tool"):
         put(lab.workspace / "bin" / name, f"#!/bin/sh\n{touch}echo planted")
         (lab.workspace / "bin" / name).chmod(0o755)
     put(lab.workspace / "scan.pdf", "%PDF-1.4\n")
@@ -35,22 +35,6 @@ def test_a_search_path_into_the_workspace_stops_the_start_unless_there_is_no_wal
     line = lab.refusal_to_start(ANALYST_SANDBOX="auto", **variables)
     assert line.startswith("LD_LIBRARY_PATH leads into the workspace")
     assert start(ANALYST_WARM_ENGINES=0, **variables).health()["problem"] is None
-
-
-def test_a_folder_that_a_command_shuts_opens_no_hidden_link_even_after_a_restart(lab, start, landlock):
-    put(lab.root / "vault/key", "hush")
-    (lab.home / ".aws").symlink_to(lab.root / "vault")
-    put(lab.workspace / "look", f"cat {lab.root}/vault/key")
-    put(lab.workspace / "shut", f"chmod 000 {lab.home}")
-    settings = {"command": SERVE, "ANALYST_SANDBOX": landlock, "CLAUDE_CONFIG_DIR": lab.root / "claude"}
-    try:
-        server = start(ANALYST_WARM_ENGINES=0, **settings)
-        before, _, after = server.chat(script(bash("sh look"), bash("sh shut"), bash("sh look"))).results
-        restarted = start(ANALYST_WARM_ENGINES=0, **settings)
-        assert "Permission denied" in before and "could not be confined" in after
-        assert restarted.health()["confinement"] == landlock
-    finally:
-        lab.home.chmod(0o700)
 
 
 def test_the_file_tools_cannot_read_a_running_commands_output(lab, start, wall_or_none):

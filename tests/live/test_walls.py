@@ -29,10 +29,10 @@ def test_a_command_finds_no_secret_and_writes_only_in_its_two_folders(lab, start
         put(lab.home / name, "hush-home")
     (lab.home / ".npm/_logs").mkdir(parents=True)
     files = {"ANALYST_TOKEN_FILE": lab.root / "token", "GOOGLE_APPLICATION_CREDENTIALS": lab.root / "cloud.json"}
-    server = start(ANALYST_SANDBOX=wall, DATABASE="hush-database", **files)
+    server = start(ANALYST_SANDBOX=wall, DATABASE="hush-database", ANALYST_READABLE=lab.root, **files)
     server.headers = {"Authorization": "Bearer hush-token"}
     server.chat(script(text="hush-conversation"))
-    own_processes = f"/proc/{{self,$PPID,$CLAUDE_PID,{server.process.pid}}}/environ"
+    own_processes = f"/proc/{{self,$PPID,{server.process.pid}}}/environ"
     reads = f"env; cat {own_processes} {lab.root}/cloud.json {lab.root}/token; find ~ -type f -exec cat {{}} +"
     writes = f"touch {lab.root}/made ~/made ~/.npm/_logs/made 2>/dev/null; touch made $TMPDIR/made && echo written"
     unconfined = {"tools": [["Bash", {"command": f"touch {lab.root}/made", "dangerouslyDisableSandbox": True}]]}
@@ -109,7 +109,6 @@ def test_a_command_is_first_to_go_and_its_drafts_end_with_its_conversation(lab, 
         assert (count, story.results[1]) == ("0", "1000")
         seen.append(tmpdir)
     assert len(set(seen)) < 3
-    assert bool(server.logged("long_tmpdir")) == (wall_or_none == "bubblewrap")
     server.stop()
     assert not any(map(os.path.exists, seen))
 
@@ -124,9 +123,8 @@ def test_each_conversation_gets_its_own_copy_of_the_servers_font_cache(lab, star
 
 @pytest.fixture
 def without_bubblewrap(lab):
-    for name in ("bwrap", "socat"):
-        put(lab.root / "broken" / name, "#!/bin/sh\necho 'No permissions to create a namespace' >&2; exit 1")
-        (lab.root / "broken" / name).chmod(0o755)
+    put(lab.root / "broken/bwrap", "#!/bin/sh\necho 'No permissions to create a namespace' >&2; exit 1")
+    (lab.root / "broken/bwrap").chmod(0o755)
     return {"PATH": f"{lab.root}/broken:/usr/bin:/bin"}
 
 
@@ -138,16 +136,14 @@ def test_where_bubblewrap_cannot_run_landlock_stands_in(start, without_bubblewra
 
 
 @pytest.mark.usefixtures("landlock")
-def test_where_neither_wall_stands(lab, start, without_bubblewrap):
-    # Landlock cannot hide a credential that is kept in the workspace.
-    neither = without_bubblewrap | {"GOOGLE_APPLICATION_CREDENTIALS": lab.workspace / "cloud.json"}
-    reasons = {"bubblewrap": "No permissions", "landlock": "cloud.json cannot be hidden"}
-    server = start(ANALYST_SANDBOX="auto", ANALYST_WARM_ENGINES=0, **neither)
-    assert all(reason in server.logged("sandbox_off")[0]["detail"] for reason in reasons.values())
-    assert [server.health()[name] for name in ("sandbox", "confinement", "problem")] == [False, None, None]
-    for setting in ("on", *reasons):
+def test_where_no_wall_stands_it_does_not_start(lab, without_bubblewrap):
+    neither = without_bubblewrap | {"ANALYST_READABLE": "/dev/shm"}
+    reasons = {"bubblewrap": "No permissions", "landlock": "nothing in /dev/shm", "seatbelt": "is not installed"}
+    for setting, tried in [(None, ["bubblewrap", "landlock"]), *((name, [name]) for name in reasons)]:
         line = lab.refusal_to_start(ANALYST_SANDBOX=setting, **neither)
-        assert line.startswith("ANALYST_SANDBOX")
-        assert {name for name, reason in reasons.items() if reason in line} == (
-            {setting} & set(reasons) or set(reasons)
-        )
+        assert [name for name, reason in reasons.items() if reason in line] == tried and "ANALYST_SANDBOX=off" in line
+
+
+def test_a_credential_where_commands_write_stops_the_start(lab, wall):
+    key = {"GOOGLE_APPLICATION_CREDENTIALS": lab.workspace / "cloud.json"}
+    assert "cloud.json cannot be hidden" in lab.refusal_to_start(ANALYST_SANDBOX=wall, ANALYST_WRITABLE=".", **key)

@@ -58,7 +58,7 @@ def files_go_up_and_come_back(api):
 
 
 def an_approved_call_leads_to_an_answer_that_fits_a_schema(api):
-    command = "mkdir -p $OUT && echo '[4]' > $OUT/size.json"
+    command = "echo '[4]' > $OUT/size.json"
     question = script(bash(command), tool("StructuredOutput", size=4))
     schema = api.models.QuestionOutputSchemaType0.from_dict(SCHEMA)
     asked = api.chat(message=question, mode=api.models.Mode.APPROVE, output_schema=schema)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.lab import eventually, open_lab
+from tests.support.lab import eventually, open_lab, put
 from tests.support.offline_model import bash, model_calls, script
 from tests.tools.replicas import Replicas, shared_small_disk
 from tests.tools.soak_acts import Soak
@@ -49,7 +49,7 @@ def check_the_record(soak):
 
 
 def check_runs(soak):
-    runs = (soak.lab.workspace / ".runs").read_text().split()
+    runs = (soak.lab.workspace / "runs/.all").read_text().split()
     assert len(runs) == len(set(runs)) and set(runs) <= soak.may_run, "a call ran twice, or without its yes"
     print(f"{len(runs)} calls ran, each once, on its yes or its key")
 
@@ -62,13 +62,11 @@ def check_keys(soak):
 
 
 def strays(lab, engines):
-    """Processes in the workspace that are neither an engine nor an engine's relay."""
+    """Processes in the workspace that are not engines."""
     found = []
     for pid in set(lab.processes()) - engines:
         with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            if not (process.name() == "socat" and process.ppid() in engines):
-                found.append(process.cmdline()[:3])
+            found.append(psutil.Process(pid).cmdline()[:3])
     return found
 
 
@@ -128,13 +126,14 @@ def main():
     with open_lab() as lab, shared_small_disk(lab.root / "store", f"{50 + flags.turns // 10}m") as (command, store):
         # As with the default workspace: in a repository, the engine also starts git.
         subprocess.run(["git", "init", "-q"], cwd=lab.root, env=lab.environment(), check=True)
-        (lab.workspace / ".runs").touch()
+        put(lab.workspace / "runs/.all", "")
         replicas = Replicas(
             lab,
             command=command,
             CLAUDE_CONFIG_DIR=lab.root / "store",
             ANALYST_MAX_CONCURRENCY=SLOTS,
             ANALYST_WARM_ENGINES=WARM,
+            ANALYST_WRITABLE="runs",
             ANALYST_QUEUE_SECONDS=50,
             ANALYST_IDLE_SECONDS=10,
             ANALYST_SHUTDOWN_SECONDS=1,

@@ -25,7 +25,7 @@ IN_A_COMMAND = [bash("sleep 600"), ENDLESS]  # the turn goes on even if the temp
 # name: (weight, steps, the right outcome)
 TURNS = {
     "plain": (90, [WORDS], "complete"),
-    "tool": (20, [bash("mkdir -p $OUT; echo $RANDOM > $OUT/soak.txt"), WORDS], "complete"),
+    "tool": (20, [bash("echo $RANDOM > $OUT/soak.txt"), WORDS], "complete"),
     "thinking": (4, [WORDS | {"thinking": "Hm."}], "complete"),
     "overloaded once": (4, [WORDS | {"tries": [{"status": 529}]}], "complete"),
     "cut once": (4, [WORDS | {"tries": [{"cut": 5}]}], "complete"),
@@ -171,7 +171,7 @@ class Soak:
 
     def retry(self, chance):
         """The same key at once, then again after a hang-up, and again whenever a restart cuts it."""
-        key, question = self.keyed(chance, bash("echo $KEY >> .runs"), WORDS | {"pace": 0.005})
+        key, question = self.keyed(chance, bash("echo $KEY >> runs/.all"), WORDS | {"pace": 0.005})
         self.may_run.add(key)
         firsts, sessions = [self.ask(question, key=key) for _ in range(2)], set()
         for first in firsts:
@@ -221,7 +221,7 @@ class Soak:
 
     def approve(self, chance):
         name = f"call-{chance.random()}"
-        asked = self.expect(self.ask(script(bash(f"echo {name} >> .runs"), WORDS), mode="approve"), "complete")
+        asked = self.expect(self.ask(script(bash(f"echo {name} >> runs/.all"), WORDS), mode="approve"), "complete")
         yes = {"session_id": asked.session_id, "approve": asked.approval["approval_id"]}
         answer = chance.choice(["yes", "no", "never"])
         if answer == "yes":
@@ -239,7 +239,7 @@ class Soak:
         return answer
 
     def plan(self, _):
-        assert self.expect(self.ask(script(bash("echo plan >> .runs"), WORDS), mode="plan"), "complete").results
+        assert self.expect(self.ask(script(bash("echo plan >> runs/.all"), WORDS), mode="plan"), "complete").results
         return "complete"
 
     def schema(self, _):

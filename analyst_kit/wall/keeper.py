@@ -1,0 +1,136 @@
+"""Stays outside the wall, and when a command ends or is stopped, kills all that it started."""
+
+import os
+import sys
+
+from .libc import prctl
+from .policy import Policy
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from collections.abc import Callable
+else:
+    import _signal as signal  # `signal` only adds enums, which take 5 ms to import
+
+ON_LINUX = sys.platform == "linux"
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+LOOK_SECONDS = 0.02
+
+
+def run(policy: Policy, start: "Callable[[], int]") -> None:
+    end_with_parent(signal.SIGKILL)
+    # The engine can kill this process outright, so its child does the clearing up.
+    keeper = os.fork()
+    if keeper == 0:
+        keep(policy, start)
+    exit_as(os.waitpid(keeper, 0)[1])
+
+
+def keep(policy: Policy, start: "Callable[[], int]") -> None:
+    awaited = {signal.SIGCHLD, signal.SIGTERM, signal.SIGALRM}
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    launcher = end_with_parent(signal.SIGTERM)
+    os.setsid()
+    if ON_LINUX:  # without this, `nohup` and `setsid` leave orphans where they cannot be found
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
+    command = start()
+    signal.setitimer(signal.ITIMER_REAL, LOOK_SECONDS, LOOK_SECONDS)
+    status = None
+    while status is None and signal.sigwait(awaited) != signal.SIGTERM:
+        status = reap().get(command)
+        if os.getppid() != launcher:  # only Linux sends a signal for that
+            break
+    kill(-command)
+    kill_descendants()
+    exit_as(signal.SIGTERM if status is None else status)
+
+
+def spawn(policy: Policy, command: list[str], first: "Callable[[], None] | None" = None) -> int:
+    """Start it in a child of the keeper, which calls `first` before it."""
+    if child := os.fork():
+        return child
+    os.setpgid(0, 0)  # so that its `kill 0` misses the keeper
+    end_with_parent(signal.SIGKILL)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # it was a socket to the engine
+    if ON_LINUX:
+        be_first_to_go_when_memory_runs_out()
+    if first:
+        first()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execve(program_named(command[0]), command, policy.variables)
+
+
+def program_named(name: str) -> str:
+    for folder in os.environ.get("PATH", os.defpath).split(os.pathsep):
+        if os.access(path := os.path.join(folder, name), os.X_OK):
+            return path
+    raise OSError(f"{name} is not installed")
+
+
+def end_with_parent(signal_number: int) -> int:
+    """Gives the parent's pid."""
+    parent = os.getppid()
+    if ON_LINUX:
+        prctl(PR_SET_PDEATHSIG, signal_number)
+    if os.getppid() != parent:
+        raise OSError("it was stopped as it started")
+    return parent
+
+
+def be_first_to_go_when_memory_runs_out() -> None:
+    with open("/proc/self/oom_score_adj", "wb") as score:
+        score.write(b"1000")
+
+
+def reap() -> dict[int, int]:
+    """The statuses of the children that have ended."""
+    statuses = {}
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[ended[0]] = ended[1]
+    except ChildProcessError:
+        pass
+    return statuses
+
+
+def kill_descendants() -> None:
+    """One that is born meanwhile becomes our child, so this goes on until there is none."""
+    try:
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                for descendant in descendants() if ON_LINUX else ():
+                    kill(descendant)
+                os.waitpid(-1, 0)
+    except ChildProcessError:
+        pass
+
+
+def kill(pid: int) -> None:
+    try:  # noqa: SIM105, since importing contextlib would slow every command
+        os.kill(pid, signal.SIGKILL)
+    except (ProcessLookupError, PermissionError):  # macOS gives the second for a zombie
+        pass
+
+
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as file:
+                _state, parent, *_ = file.read().rpartition(b")")[2].split()
+        except (OSError, ValueError):  # it has just ended
+            continue
+        children.setdefault(int(parent), []).append(int(name))
+    found = children.pop(os.getpid(), [])
+    for pid in found:  # the list grows as we go
+        found += children.pop(pid, [])
+    return found
+
+
+def exit_as(wait_status: int) -> None:
+    code = os.waitstatus_to_exitcode(wait_status)
+    os._exit(code if code >= 0 else 128 - code)  # as a shell reports a signal
