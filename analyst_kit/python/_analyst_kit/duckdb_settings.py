@@ -9,17 +9,18 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from .places import is_input, temp_folder
+
 CONNECTION_SETTINGS = {"enable_progress_bar": "false"}
 LOCKS = ("enable_external_access", "lock_configuration")  # nothing can be set after these
 SYNONYMS = {"max_memory": "memory_limit"}
 
 
 def database_settings(but: Iterable[str] = ()) -> dict[str, str]:
-    temp = os.environ.get("TMPDIR") or "/tmp"
     settings = {
         # DuckDB's own is in the workspace, with files named for the pid. Behind bubblewrap all
         # commands have one pid, so they would read each other's blocks and get wrong sums.
-        "temp_directory": os.path.join(temp, f"duckdb-{os.urandom(8).hex()}"),
+        "temp_directory": os.path.join(temp_folder(), f"duckdb-{os.urandom(8).hex()}"),
         "memory_limit": "33%",  # of the container's limit, if there is one
         "autoinstall_known_extensions": "false",
     }
@@ -42,10 +43,12 @@ class Connections:
         )
 
     def connect(
-        self, database: object = ":memory:", read_only: bool = False, config: Any = None
+        self, database: object = ":memory:", read_only: bool | None = None, config: Any = None
     ) -> Any:
         """With SET, since DuckDB refuses a second connection to a file if its `config` differs."""
         chosen = {name.lower(): value for name, value in (config or {}).items()}
+        if read_only is None:
+            read_only = "access_mode" not in chosen and is_input(str(database))
         if str(database).lower() == ":default:":
             self.default_connection()
             return self._connect(database, read_only, chosen)

@@ -17,7 +17,11 @@ LARGE = {
     "statsmodels",
 }  # fmt: skip
 # The modules here whose `apply` is called with each library.
-DEFAULTS = {"duckdb": ["duckdb_settings", "duckdb_tables"], "pandas": ["pandas_tables"]}
+DEFAULTS = {
+    "duckdb": ["duckdb_settings", "duckdb_tables"],
+    "pandas": ["pandas_tables"],
+    "sqlite3": ["sqlite_inputs"],
+}
 
 
 def install() -> None:
