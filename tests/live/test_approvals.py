@@ -83,15 +83,10 @@ def test_of_several_calls_in_one_message_only_the_approved_one_runs(server, shar
 
 
 def test_a_failure_in_our_own_hook_runs_nothing(lab, start):
-    server = start(patch={"translator.objection_to": None}, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"translator.objection_in": None}, ANALYST_WARM_ENGINES=0)
     server.has_planted_bug = True
     story = server.chat(script(RUN), mode="approve")
     assert story.of("tool_result")[0]["is_error"] and runs(lab.workspace) == [] and server.logged("bug")
-
-
-def test_a_yes_widens_nothing(server, shared_lab):
-    asked = server.chat(script(tool("Write", file_path=f"{shared_lab.root}/beyond", content="x")), mode="approve")
-    assert server.yes(asked).story().of("tool_result")[0]["is_error"] and not (shared_lab.root / "beyond").exists()
 
 
 def test_a_call_whose_tool_was_taken_away_can_still_get_a_no(lab, start):

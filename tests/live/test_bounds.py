@@ -42,12 +42,13 @@ def test_the_file_tools_write_only_in_its_folders(lab, wall_or_none):
     )
     refused = ["stores.csv", "ANALYST.md", "$OUT/../../new", "$OUT/up/new", "$OUT/soft ", "$OUT/hard"]
     writes = [["Write", {"file_path": path, "content": "x"}] for path in (*refused, "$OUT/a/b", "team reports/2026/c")]
+    reads = [["Read", {"file_path": path}] for path in ("stores.csv", "$OUT/soft", "$OUT/hard")]
     edit = tool("Edit", file_path="stores.csv", old_string="store_id", new_string="x")
-    story = server.chat(script(bash(links), tool("Read", file_path="stores.csv"), edit, {"tools": writes}))
+    story = server.chat(script(bash(links), {"tools": reads}, edit, {"tools": writes}))
     own = f"out/{story.session_id}"
-    assert [f"read-only. Your folder is {own}/" in each for each in story.results[2:]] == [True] * 7 + [False] * 2
+    assert [f"read-only. Your folder is {own}/" in each for each in story.results[4:]] == [True] * 7 + [False] * 2
     assert {f"{own}/a/b", "team reports/2026/c"} <= set(story.ending["files"])
-    assert "team reports/2026" in story.results[2]
+    assert "team reports/2026" in story.results[4]
     assert (lab.workspace / "stores.csv").read_bytes() == before
 
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
-import pytest
 from pypdf import PdfWriter
 
 from tests.kit.shell import SLOW_FONTS

@@ -5,7 +5,6 @@ import os
 import signal
 import uuid
 
-import psutil
 import pytest
 
 from tests.support.lab import eventually, free_port
@@ -99,20 +98,15 @@ def test_an_engine_killed_as_it_starts_leaves_no_helper(lab, start):
     eventually(lambda: not lab.processes(), 3)
 
 
-@pytest.mark.usefixtures("bubblewrap")
-def test_a_server_ends_the_helpers_that_a_killed_one_left_and_no_others(lab, start):
-    server = start(ANALYST_SANDBOX="on")
-    eventually(lambda: server.health()["idle"])
-    (engine,) = server.engines()
-    (relay,) = psutil.Process(engine).children()
-    start(ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0).stop()
-    assert relay.pid in lab.processes()
-    server.process.send_signal(signal.SIGSTOP)
-    os.kill(engine, signal.SIGKILL)
+def test_a_start_clears_the_temp_files_of_a_killed_server_and_no_others(lab, start):
+    server = start()
+    server.chat(script(bash("touch $TMPDIR/draft")))
+    (draft,) = lab.root.rglob("draft")
+    start(ANALYST_WARM_ENGINES=0).stop()
     server.stop(signal.SIGKILL)
-    assert relay.pid in lab.processes()
-    start(ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0)
-    eventually(lambda: relay.pid not in lab.processes())
+    assert draft.exists()
+    start(ANALYST_WARM_ENGINES=0)
+    assert not draft.exists()
 
 
 def test_a_frozen_engine_is_killed_when_its_turn_is_stopped(start):

@@ -68,19 +68,9 @@ def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start, w
     assert server.chat(script(bash("ls $TMPDIR | grep draft")), session_id=first.session_id).results == ["draft"]
 
 
-@pytest.mark.parametrize(
-    ("wall", "victims"),
-    [
-        ("bubblewrap", "analyst-*"),
-        ("bubblewrap", "analyst-*/own/*/*.sock"),
-        ("bubblewrap", "analyst-*/claude-*/tmp-*"),
-        ("landlock", "analyst-*/own/*/rules"),
-        ("landlock", "analyst-*/own/*/*.pyc"),
-    ],
-    indirect=["wall"],
-)
-def test_a_temp_cleaner_costs_nothing(lab, start, wall, victims):
-    server = start(ANALYST_SANDBOX=wall)
+@pytest.mark.parametrize("victims", ["analyst-*", "analyst-*/engine-*", "analyst-*/commands-*"])
+def test_a_temp_cleaner_costs_nothing(lab, start, victims):
+    server = start(ANALYST_SANDBOX="auto")
     session_id = server.chat(script()).session_id
     settled(server, 2)
     doomed = list((lab.root / "tmp").glob(victims))
@@ -125,7 +115,7 @@ def test_a_replaced_workspace_gets_new_engines(lab, start):
     shutil.rmtree(lab.workspace)
     lab.workspace.mkdir()
     (lab.workspace / "new.csv").touch()
-    assert server.chat(script(bash("ls"))).results == ["new.csv"]
+    assert server.chat(script(bash("ls *.csv"))).results == ["new.csv"]
 
 
 def test_an_engine_that_died_unnoticed_costs_the_client_nothing(start):

@@ -68,7 +68,7 @@ def test_a_turn_is_told_in_order(server, shared_lab):
     assert story.of("tool_use_start")[0]["tool_input"] == {"command": "echo 42"} and story.results == ["42"]
     assert (story.ending["reply"], story.ending["total_cost_usd"]) == ("It is 42.", 2 * CALL_COST)
     request = shared_lab.model_requests()[-1]
-    assert sorted(each["name"] for each in request["tools"]) == ["Bash", "Glob", "Grep", "Read", "Write"]
+    assert sorted(each["name"] for each in request["tools"]) == ["Bash", "Edit", "Glob", "Grep", "Read", "Write"]
     assert request["model"] == "claude-haiku-4-5" and "careful data analyst" in str(request["system"])
 
 
