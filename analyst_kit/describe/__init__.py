@@ -1,5 +1,8 @@
-"""The `describe FILE...` command, which says in one call what each file holds.
+"""The `describe FILE...` command, and the readers that it shares with the catalogue.
 
-Each format has a module with `describe(path, scratch)`, which yields lines, the most useful first.
-`scratch` is an empty folder, removed afterwards.
+Each format has a module, named in `formats`, with two functions of `(path, scratch)`. Both yield
+lines, the most useful first. `scratch` is an empty folder, removed afterwards.
+
+- `describe` answers the command, so it may read the whole file and show any of it.
+- `outline` is sent unasked, so it is brief, shows no secret and quotes no library's error.
 """

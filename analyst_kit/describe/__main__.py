@@ -1,30 +1,19 @@
-"""Hands each file to the module for its extension, and keeps the output short."""
+"""Prints what each file holds, or why it cannot be read, and keeps the output short."""
 
 import os
 import signal
 import stat
 import sys
-from collections.abc import Iterable, Iterator
-from importlib import import_module
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from .wording import cause, counted, cut, printable
+from .reading import Reading, Task, read_each
+from .wording import counted, printable
 
 USAGE = """usage: describe FILE...
-Says what is in a workbook, Parquet, SQLite, an archive, a PDF, JSON or a text table."""
+Says what is in a workbook, Parquet, SQLite, DuckDB, an archive, a PDF, JSON or a text table."""
 
-# Any other extension is text.
-EXTENSIONS = {
-    "workbook": ".xlsx .xlsm .xlsb .xls .ods",
-    "parquet": ".parquet .parq .pq",
-    "sqlite": ".sqlite .sqlite3 .db .db3",
-    "archive": ".zip .tar .tgz .tbz2 .txz .tar.gz .tar.bz2 .tar.xz",
-    "pdf": ".pdf",
-    "json_text": ".json .jsonl .ndjson .geojson .json.gz .jsonl.gz .ndjson.gz",
-}
 CHARACTERS_IN_ALL = 20_000  # the engine shows little of an output of over 30,000
 CHARACTERS_FOR_ONE = 8_000
+SECONDS_FOR_ONE = 90  # a command has 120
 MOST_FILES = 30
 
 
@@ -38,71 +27,59 @@ def main(arguments: list[str]) -> int:
         return 2
 
     names, left_out = names[:MOST_FILES], names[MOST_FILES:]
-    allowance = min(CHARACTERS_FOR_ONE, CHARACTERS_IN_ALL // len(names))
-    were_read = [report(name, allowance) for name in names]
+    were_read = report_all(names)
     if left_out:
         say(f"Not described: {counted(len(left_out), 'more file')}, from {left_out[0]} on.")
-    return 0 if all(were_read) and not left_out else 1
+    return 0 if were_read and not left_out else 1
 
 
-def report(name: str, allowance: int) -> bool:
-    """Print what the file holds, or why it cannot be read. True for the first."""
-    path = Path(name)
-    try:
-        size = size_of_readable(path)
-    except OSError as error:
-        say(f"{name}: cannot be read: {error.strerror or error}")
-        return False
-    try:
-        summary, *details = description(path, allowance)
-    except BaseException as error:  # a panic in calamine is no Exception
-        say(f"{name}: cannot be read: {cause(error)}. It begins {first_bytes(path)!r}")
-        return False
-    say(f"{name} ({counted(size, 'byte')}): {summary}")
+def report_all(names: list[str]) -> bool:
+    """True if each was read to its end."""
+    allowance = min(CHARACTERS_FOR_ONE, CHARACTERS_IN_ALL // len(names))
+    obstacles = {name: obstacle_to_reading(name) for name in names}
+    readable = [name for name in names if not obstacles[name]]
+    readings = filter(None, read_each(readable, Task("describe", allowance, SECONDS_FOR_ONE)))
+    were_read = readable == names
+    for name in names:
+        if obstacles[name]:
+            say(f"{name}: cannot be read: {obstacles[name]}")
+        else:
+            _, reading = next(readings)
+            report(name, reading)
+            were_read &= not reading.failure
+    next(readings, None)  # so that it clears up
+    return were_read
+
+
+def report(name: str, reading: Reading) -> None:
+    reason = reading.error or reading.failure
+    if not reading.lines:
+        say(f"{name}: cannot be read: {reason}. It begins {first_bytes(name)!r}")
+        return
+    summary, *details = reading.lines
+    say(f"{name} ({counted(os.path.getsize(name), 'byte')}): {summary}")
     for line in details:
         say(f"  {line}")
-    return True
+    if reason:
+        say(f"  the rest cannot be read: {reason}")
 
 
-def size_of_readable(path: Path) -> int:
-    status = path.stat()
-    if stat.S_ISDIR(status.st_mode):
-        raise OSError("it is a folder, so name the files in it")
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError("it is not a regular file")
-    if not first_bytes(path):
-        raise OSError("it is empty")
-    return status.st_size
+def obstacle_to_reading(name: str) -> str:
+    try:
+        mode = os.stat(name).st_mode
+        if stat.S_ISDIR(mode):
+            return "it is a folder, so name the files in it"
+        if not stat.S_ISREG(mode):
+            return "it is not a regular file"
+        return "" if first_bytes(name) else "it is empty"
+    except OSError as error:
+        return str(error.strerror)
 
 
-def first_bytes(path: Path) -> bytes:
+def first_bytes(name: str) -> bytes:
     """Enough for the model to tell what a file with the wrong extension really is."""
-    with path.open("rb") as file:
+    with open(name, "rb") as file:
         return file.read(60)
-
-
-def description(path: Path, allowance: int) -> list[str]:
-    # Imported only now, since each library takes longer to import than a small file to read.
-    reader = import_module(f".{format_of(path)}", __package__)
-    # With no `dir`, tempfile's last resort is the current folder.
-    with TemporaryDirectory(dir=os.environ.get("TMPDIR") or "/tmp") as scratch:
-        return list(within(allowance, reader.describe(path, Path(scratch))))
-
-
-def format_of(path: Path) -> str:
-    for module, extensions in EXTENSIONS.items():
-        if path.name.lower().endswith(tuple(extensions.split())):
-            return module
-    return "text_table"
-
-
-def within(allowance: int, lines: Iterable[str]) -> Iterator[str]:
-    for line in map(printable, lines):
-        yield cut(line, allowance)
-        allowance -= len(line) + len("  \n")
-        if allowance <= 0:
-            yield "(The rest is left out, to keep this short.)"
-            return
 
 
 def say(line: str) -> None:

@@ -14,31 +14,40 @@ MOST_OPENED = 5
 
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
+    return read(path, MOST_OPENED)
+
+
+def outline(path: Path, scratch: Path) -> Iterator[str]:
+    return read(path, most_opened=0)
+
+
+def read(path: Path, most_opened: int) -> Iterator[str]:
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as zipped:
             entries = [entry for entry in zipped.infolist() if not entry.is_dir()]
-            yield from contents([(each.filename, each.file_size) for each in entries], zipped.open)
+            files = [(entry.filename, entry.file_size) for entry in entries]
+            yield from contents(files, zipped.open, most_opened)
     else:
         with tarfile.open(path) as tar:
             files = [(member.name, member.size) for member in tar if member.isfile()]
-            yield from contents(files, tar.extractfile)
+            yield from contents(files, tar.extractfile, most_opened)
 
 
 def contents(
-    files: list[tuple[str, int]], open_file: Callable[[str], IO[bytes] | None]
+    files: list[tuple[str, int]], open_file: Callable[[str], IO[bytes] | None], most_opened: int
 ) -> Iterator[str]:
     unpacked = counted(sum(size for _, size in files), "byte")
     yield f"archive, {counted(len(files), 'file')}, {unpacked} unpacked"
-    tables = [name for name, _ in files if name.lower().endswith(TEXT_EXTENSIONS)][:MOST_OPENED]
+    tables = [name for name, _ in files if name.lower().endswith(TEXT_EXTENSIONS)][:most_opened]
     for name, size in files[:MOST_NAMED]:
-        yield f"{name} ({counted(size, 'byte')})"
+        yield f"{name!r} ({counted(size, 'byte')})"
         if name in tables:
             try:
                 yield from first_lines(open_file(name))
             except RuntimeError as error:  # it has a password, or a compression that Python lacks
                 yield f"  cannot be read: {error}"
     if len(files) > MOST_NAMED:
-        yield f"and {len(files) - MOST_NAMED:,} more, of which the last is {files[-1][0]}"
+        yield f"and {len(files) - MOST_NAMED:,} more, of which the last is {files[-1][0]!r}"
 
 
 def first_lines(file: IO[bytes] | None) -> Iterator[str]:

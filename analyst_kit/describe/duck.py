@@ -1,22 +1,50 @@
-"""DuckDB, as the formats that it reads share it."""
+"""A DuckDB database, and DuckDB as the other formats that it reads share it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import duckdb
 
-from .wording import SAMPLE_ROWS, row, typed_columns
+from . import tables
+from .wording import SAMPLE_ROWS, Header, counted, row, typed_columns
+
+TABLES = "select schema_name, table_name from duckdb_tables() order by all"
 
 
-def connect(scratch: Path) -> duckdb.DuckDBPyConnection:
+def describe(path: Path, scratch: Path) -> Iterator[str]:
+    with connect(scratch, path) as database:
+        yield summary(database)
+        yield from tables.describe_all(tables_in(database))
+
+
+def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
+    with connect(scratch, path) as database:
+        yield summary(database)
+        yield from tables.outline_all(tables_in(database))
+
+
+def summary(database: duckdb.DuckDBPyConnection) -> str:
+    return f"DuckDB, {counted(count_rows(database.sql(TABLES)), 'table')}"
+
+
+def tables_in(database: duckdb.DuckDBPyConnection) -> Iterator[tables.Table]:
+    for parts in database.sql(TABLES).fetchall():
+        name = ".".join(parts).removeprefix("main.")
+        relation = database.sql(f"from {'.'.join(map(tables.identifier, parts))}")
+        yield table_of(relation, name, f"table {name!r}")
+
+
+def connect(scratch: Path, path: Path | None = None) -> duckdb.DuckDBPyConnection:
     database = duckdb.connect(
+        path.absolute() if path else ":memory:",
+        read_only=bool(path),
         config={
             "temp_directory": str(scratch / "spills"),
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "memory_limit": "512MB",
             "threads": 2,  # each has buffers of its own
-        }
+        },
     )
     database.execute("set enable_progress_bar = false")
     return database
@@ -29,11 +57,23 @@ def plain_link(path: Path, scratch: Path) -> str:
     return str(link)
 
 
-def count_rows(table: duckdb.DuckDBPyRelation) -> int:
-    return int(table.aggregate("count(*)").fetchall()[0][0])
+def table_of(relation: duckdb.DuckDBPyRelation, name: str, title: str) -> tables.Table:
+    title = f"{title}, {counted(count_rows(relation), 'row')}"
+    return tables.Table(name, title, columns_of(relation), lambda: first_rows(relation))
 
 
-def columns_and_first_rows(table: duckdb.DuckDBPyRelation) -> Iterator[str]:
-    yield typed_columns(list(zip(table.columns, map(str, table.types), strict=True)))
-    as_text = table.limit(SAMPLE_ROWS).project("coalesce(columns(*)::varchar, 'NULL')")
-    yield from map(row, as_text.fetchall())
+def count_rows(relation: duckdb.DuckDBPyRelation) -> int:
+    return int(relation.aggregate("count(*)").fetchall()[0][0])
+
+
+def columns_and_first_rows(relation: duckdb.DuckDBPyRelation) -> Iterator[str]:
+    yield typed_columns(columns_of(relation))
+    yield from map(row, first_rows(relation))
+
+
+def columns_of(relation: duckdb.DuckDBPyRelation) -> list[tuple[str, str]]:
+    return list(zip(relation.columns, map(str, relation.types), strict=True))
+
+
+def first_rows(relation: duckdb.DuckDBPyRelation) -> Sequence[Sequence[object]]:
+    return relation.limit(SAMPLE_ROWS).project("coalesce(columns(*)::varchar, 'NULL')").fetchall()

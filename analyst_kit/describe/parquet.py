@@ -3,12 +3,18 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import duck
-from .wording import counted
+from . import duck, tables
+from .wording import Header
 
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
-    with duck.connect(scratch) as database:
-        table = database.read_parquet(duck.plain_link(path, scratch))
-        yield f"Parquet, {counted(duck.count_rows(table), 'row')}"
-        yield from duck.columns_and_first_rows(table)
+    return tables.describe_all(table_in(path, scratch))
+
+
+def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
+    return tables.outline_all(table_in(path, scratch))
+
+
+def table_in(path: Path, scratch: Path) -> list[tables.Table]:
+    relation = duck.connect(scratch).read_parquet(duck.plain_link(path, scratch))
+    return [duck.table_of(relation, path.name, "Parquet")]

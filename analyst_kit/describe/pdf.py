@@ -1,22 +1,53 @@
 """A PDF: how many pages, and how the first few begin."""
 
-import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from textwrap import dedent
+from typing import IO
 
-from pypdf import PdfReader
+from pypdf import PageObject, PdfReader
 
-from .wording import counted, cut
+from . import secret
+from .wording import Unreadable, counted, cut
 
 FIRST_PAGES = 3
-PAGE_CHARACTERS = 600
+PAGE_CHARACTERS = 1500
+OUTLINE_CHARACTERS = 300
+NO_TEXT = "(no text: it is blank or a scan)"
 
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it logs each flaw that it gets past
     with path.open("rb") as file:  # given a path, pypdf would read it all into memory
-        pages = PdfReader(file).pages
+        pages = opened(file).pages
         yield f"PDF, {counted(len(pages), 'page')}"
         for number, page in enumerate(pages[:FIRST_PAGES], 1):
-            words = cut(page.extract_text().strip(), PAGE_CHARACTERS)
-            yield f"page {number}: {words or '(no text: it is blank or a scan)'}"
+            lines = cut(laid_out(page), PAGE_CHARACTERS).splitlines()
+            yield f"page {number}:" if lines else f"page {number}: {NO_TEXT}"
+            yield from (f"  {line}" for line in lines)
+
+
+def outline(path: Path, scratch: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        pages = opened(file).pages
+        yield f"PDF, {counted(len(pages), 'page')}"
+        for page in pages[:1]:
+            words = cut(re.sub(" {2,}", "  ", laid_out(page)), OUTLINE_CHARACTERS)
+            if not secret.is_mentioned(words):
+                yield f"page 1: {words!r}" if words else f"page 1: {NO_TEXT}"
+
+
+def opened(file: IO[bytes]) -> PdfReader:
+    reader = PdfReader(file)
+    if reader.is_encrypted and not reader.decrypt(""):
+        raise Unreadable("it has a password")
+    return reader
+
+
+def laid_out(page: PageObject) -> str:
+    """With its columns in line. That mode misses text in a form, which the plain one finds."""
+    if page.get_contents() is None:
+        return ""
+    words = page.extract_text(extraction_mode="layout", layout_mode_strip_rotated=False)
+    lines = (words if words.strip() else page.extract_text()).splitlines()
+    return dedent("\n".join(line.rstrip() for line in lines if line.strip()))

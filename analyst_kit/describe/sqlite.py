@@ -6,23 +6,34 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from .wording import SAMPLE_ROWS, counted, listed, row, typed_columns
+from . import tables
+from .tables import Table
+from .wording import SAMPLE_ROWS, Header, counted, listed
 
 TABLES = r"""select name, type from sqlite_master
     where type in ('table', 'view') and name not like 'sqlite\_%' escape '\' order by type, name"""
+COLUMNS = "select name, type from pragma_table_xinfo(?) where hidden != 1"
+FOREIGN_KEYS = 'select "from", "table", "to" from pragma_foreign_key_list(?) order by id desc, seq'
+MOST_BYTES_COUNTED = 2_000_000_000  # in an outline, since a count reads the whole table
 
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
-    with closing(sqlite3.connect(harmless_uri(path.resolve(), scratch), uri=True)) as database:
-        database.text_factory = lambda text: text.decode(errors="backslashreplace")
-        tables = database.execute(TABLES).fetchall()
-        names = listed([repr(name) for name, _ in tables]) or "none"
-        yield f"SQLite, tables and views: {names}"
-        for name, kind in tables:
-            try:
-                yield from describe_table(database, name, kind)
-            except sqlite3.OperationalError as error:  # a stale view, or a module that we lack
-                yield f"{kind} {name!r} cannot be read: {error}"
+    with closing(connect(path, scratch)) as database:
+        yield summary(database)
+        yield from tables.describe_all(tables_in(database, with_counts=True))
+
+
+def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
+    with closing(connect(path, scratch)) as database:
+        yield summary(database)
+        with_counts = path.stat().st_size <= MOST_BYTES_COUNTED
+        yield from tables.outline_all(tables_in(database, with_counts=with_counts))
+
+
+def connect(path: Path, scratch: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(harmless_uri(path.resolve(), scratch), uri=True)
+    database.text_factory = lambda text: text.decode(errors="backslashreplace")
+    return database
 
 
 def harmless_uri(path: Path, scratch: Path) -> str:
@@ -39,14 +50,40 @@ def harmless_uri(path: Path, scratch: Path) -> str:
     return (scratch / "copy").absolute().as_uri()
 
 
-def describe_table(database: sqlite3.Connection, name: str, kind: str) -> Iterator[str]:
-    query = "select name, type from pragma_table_xinfo(?) where hidden != 1"
-    columns = typed_columns(database.execute(query, [name]).fetchall())
+def summary(database: sqlite3.Connection) -> str:
+    names = listed([repr(name) for name, _ in database.execute(TABLES)]) or "none"
+    return f"SQLite, tables and views: {names}"
+
+
+def tables_in(database: sqlite3.Connection, *, with_counts: bool) -> Iterator[Table]:
+    for name, kind in database.execute(TABLES).fetchall():
+        try:
+            yield table_of(database, name, kind, with_count=with_counts)
+        except sqlite3.OperationalError:
+            why = "it needs a table or a module that is missing"
+            yield Table(name, f"{kind} {name!r} cannot be read: {why}", [], list)
+
+
+def table_of(database: sqlite3.Connection, name: str, kind: str, *, with_count: bool) -> Table:
+    title = f"{kind} {name!r}"
+    columns = database.execute(COLUMNS, [name]).fetchall()
     if kind == "view":  # its query could take any time, so it is not run
-        yield f"view {name!r}: {columns}"
-        return
-    quoted = '"' + name.replace('"', '""') + '"'
-    (rows,) = database.execute(f"select count(*) from {quoted}").fetchone()
-    yield f"table {name!r}: {counted(rows, 'row')}, {columns}"
-    for values in database.execute(f"select * from {quoted} limit {SAMPLE_ROWS}"):
-        yield f"  {row(map(repr, values))}"
+        return Table(name, title, columns, list)
+    source = tables.identifier(name)
+    if with_count:
+        (count,) = database.execute(f"select count(*) from {source}").fetchone()
+        title += f", {counted(count, 'row')}"
+    first = database.execute(f"select * from {source} limit {SAMPLE_ROWS}")
+    rows = [[written(value) for value in values] for values in first]
+    keys = "".join(
+        f"; {column!r} references {parent!r}" + (f" ({target!r})" if target else "")
+        for column, parent, target in database.execute(FOREIGN_KEYS, [name])
+    )
+    return Table(name, title, columns, lambda: rows, keys)
+
+
+def written(value: object) -> str:
+    """Text is quoted, since a column of any type may hold it."""
+    if isinstance(value, bytes):
+        return f"({counted(len(value), 'byte')})"
+    return "NULL" if value is None else repr(value)

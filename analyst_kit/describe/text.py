@@ -1,55 +1,69 @@
-"""Reads a text file through, in little memory, for what is certain without parsing it."""
+"""A text file, whatever its encoding and compression, and what is certain without parsing it."""
 
-import bz2
-import gzip
 import json
-import lzma
-from collections.abc import Callable
-from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+from .wording import Unreadable, quoted
+
+UNPACKERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 NOT_UTF8 = "not UTF-8 (such bytes are shown as \\xNN)"
-START_CHARACTERS = 16_000_000
+NOT_TEXT = "it is not text, and its extension names no other format"
+START_CHARACTERS = 65_536
 CHUNK_CHARACTERS = 250_000
 
 
-@dataclass
-class Text:
+class Start(NamedTuple):
     encoding: str
-    start: str  # with bytes that are not UTF-8 escaped, and every line ended by \n
-    is_whole: bool  # the start is all there is
-    end: str
+    lines: list[str]  # the last may be part of one
+
+
+class Whole(NamedTuple):
+    encoding: str
+    characters: int
     lines: int
+    end: str
 
 
-def read(path: Path) -> Text:
-    opener = OPENERS.get(path.suffix.lower(), open)
-    with opener(path, "rb") as file:
+def opened(path: Path) -> IO[str]:
+    """Every line ends in \\n, and a byte that is not UTF-8 is a surrogate."""
+    library: Any = import_module(UNPACKERS.get(path.suffix.lower(), "io"))
+    with library.open(path, "rb") as file:
         encoding = json.detect_encoding(file.read(4))  # UTF-8, unless they are a wider Unicode's
-    with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
-        start = file.read(START_CHARACTERS)
-        if "\0" in start[:CHUNK_CHARACTERS]:
-            raise ValueError("it is not text, and its extension names no other format")
-        start += file.readline(CHUNK_CHARACTERS)
-        is_whole = True
-        is_valid = is_unicode(start)
-        line_ends = start.count("\n")
-        end = start[-CHUNK_CHARACTERS:]
+    text: IO[str] = library.open(path, "rt", encoding=encoding, errors="surrogateescape")
+    return text
+
+
+def start_of(path: Path) -> Start:
+    with opened(path) as file:
+        text, null, _ = file.read(START_CHARACTERS).partition("\0")
+        if null:
+            text = text.rpartition("\n")[0]
+            if not text or not is_unicode(text):
+                raise Unreadable(NOT_TEXT)
+        return Start(encoding_of(file, is_unicode(text)), text.removesuffix("\n").split("\n"))
+
+
+def read_through(path: Path) -> Whole:
+    """In little memory."""
+    is_valid = True
+    characters = line_ends = 0
+    end = ""
+    with opened(path) as file:
         while chunk := file.read(CHUNK_CHARACTERS):
-            is_whole = False
+            if not characters and "\0" in chunk:
+                raise Unreadable(NOT_TEXT)
             is_valid = is_valid and is_unicode(chunk)
+            characters += len(chunk)
             line_ends += chunk.count("\n")
             end = end[-CHUNK_CHARACTERS:] + chunk
-    has_open_line = bool(end) and not end.endswith("\n")
-    return Text(
-        encoding=encoding if is_valid else NOT_UTF8,
-        start=escaped(start),
-        is_whole=is_whole,
-        end=escaped(end),
-        lines=line_ends + has_open_line,
-    )
+        has_open_line = bool(end) and not end.endswith("\n")
+        return Whole(encoding_of(file, is_valid), characters, line_ends + has_open_line, end)
+
+
+def encoding_of(file: Any, is_valid: bool) -> str:
+    return str(file.encoding) if is_valid else NOT_UTF8
 
 
 def is_unicode(chunk: str) -> bool:
@@ -64,8 +78,5 @@ def escaped(chunk: str) -> str:
     return chunk.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def save_start(text: Text, scratch: Path) -> str:
-    """A file that DuckDB can read, whatever the encoding, compression and line ends were."""
-    copy = scratch / "start"
-    copy.write_text(text.start, "utf-8")
-    return str(copy)
+def quoted_line(line: str, most: int) -> str:
+    return quoted(line[:most]) + (" (cut)" if len(line) > most else "")

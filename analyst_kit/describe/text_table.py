@@ -1,104 +1,122 @@
-"""A text file: its first and last lines as they stand, and the table that DuckDB finds in it."""
+"""A text file: its lines as they stand, and the table that the csv module finds in them."""
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+import csv
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-import duckdb
+from . import grid, secret, text
+from .grid import Row, Top
+from .wording import LONGEST_HEADER, LONGEST_ROW, OUTLINE_ROWS, Header, counted, cut
 
-from . import duck, text
-from .wording import LONGEST_HEADER, LONGEST_ROW, cause, counted, cut, typed_columns
-
-FIRST_LINES = 6
+SEPARATORS = ["\t", ";", "|", ","]  # a comma is last, since it may be a decimal one
+NO_SEPARATOR = "\x1f"  # the csv module must have one, even for a single column
+SNIFFED_LINES = 3
+FIRST_LINES = 5
 LAST_LINES = 2
-SNIFFED_LINES = 20_480
-WIDE_ENCODINGS = ("utf-16", "utf-32")
-NO_SEPARATOR = "DuckDB finds no separator that fits every line"
-# Left to guess, DuckDB takes ' for a quote and # for a comment, and so loses rows.
-DIALECT = """quote = '"', comment = ''"""
+SURE_TABLES = (".csv", ".tsv", ".tab", ".psv", ".gz", ".bz2", ".xz")
 
-
-@dataclass
-class Layout:
-    separator: str
-    escape: str
-    title_lines: int
-    has_header: bool
-    columns: list[tuple[str, str]]
-
-
-class NoTable(Exception):
-    """DuckDB's reading is not to be trusted."""
+csv.field_size_limit(10_000_000)
 
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
-    content = text.read(path)
-    yield f"text, {content.encoding}, {counted(content.lines, 'line')}"
-    try:
-        yield from table_in(path, content, scratch)
-        longest = LONGEST_ROW
-    except NoTable as reason:
-        yield f"rows not counted: {reason}"
-        longest = LONGEST_HEADER  # only the lines can name the columns now
-    yield from numbered_lines(content, longest)
+    from . import text_rows  # it needs DuckDB, which an outline does without
 
-
-def table_in(path: Path, content: text.Text, scratch: Path) -> Iterator[str]:
-    start = text.save_start(content, scratch)
-    with duck.connect(scratch) as database:
-        layout = sniff(database, start)
-        if content.is_whole:
-            rows = row_count(database, start, layout)
-        elif content.encoding.startswith(WIDE_ENCODINGS) or path.suffix.lower() in (".bz2", ".xz"):
-            rows = "rows not counted in a large file of this encoding or compression"
-        else:
-            rows = row_count(database, duck.plain_link(path, scratch), layout)
-
-    header = f"header on line {layout.title_lines + 1}" if layout.has_header else "no header"
-    yield f"as DuckDB reads it: separator {layout.separator!r}, {header}, {rows}"
-    yield typed_columns(layout.columns)
-    if content.lines > SNIFFED_LINES or not content.is_whole:
-        yield "(types are from the first rows only)"
-
-
-def numbered_lines(content: text.Text, longest: int) -> Iterator[str]:
-    first = content.start.split("\n", FIRST_LINES)[: min(FIRST_LINES, content.lines)]
-    for number, line in enumerate(first, 1):
-        yield f"{number}: {cut(line, longest)}"
+    whole = text.read_through(path)
+    yield f"text, {whole.encoding}, {counted(whole.lines, 'line')}"
+    lines = text.start_of(path).lines
+    separator = separator_of(lines)
+    top = top_of(lines, separator)
+    if top:
+        said = "one column" if separator == NO_SEPARATOR else f"separator {separator!r}"
+        count, *notes = text_rows.counts(path, scratch, whole, separator, top)
+        yield f"{said}, {count}"
+        yield from notes
+        yield from text_rows.column_types(path, scratch, separator, top)
+    numbers = numbers_to_show(lines, top)
+    for number in numbers:
+        yield f"{number}: {cut(text.escaped(lines[number - 1]), longest(number, top))}"
     # A total or a footnote would be here. The first piece of `end` may be part of a line.
-    last = content.end.removesuffix("\n").rsplit("\n", LAST_LINES)[1:]
-    for number, line in enumerate(last, content.lines - len(last) + 1):
-        if number > FIRST_LINES:
-            yield f"{number}: {cut(line, LONGEST_ROW)}"
+    last = whole.end.removesuffix("\n").rsplit("\n", LAST_LINES)[1:]
+    for number, line in enumerate(last, whole.lines - len(last) + 1):
+        if number > numbers[-1]:
+            yield f"{number}: {cut(text.escaped(line), LONGEST_ROW)}"
 
 
-def sniff(database: duckdb.DuckDBPyConnection, file: str) -> Layout:
-    query = f"""select Delimiter, Escape, SkipRows, HasHeader, Columns
-        from sniff_csv(?, {DIALECT}, sample_size = {SNIFFED_LINES})"""
-    try:
-        found = database.execute(query, [file]).fetchall()[0]
-    except duckdb.Error as error:
-        raise NoTable(NO_SEPARATOR) from error
-    separator, escape, title_lines, has_header, typed = found
-    columns = [(column["name"], column["type"]) for column in typed]
+def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
+    encoding, lines = text.start_of(path)
+    separator = separator_of(lines)
+    top = top_of(lines, separator)
+    if not top or not (path.suffix.lower() in SURE_TABLES or is_plainly_a_table(top)):
+        return
+    numbers = numbers_to_show(lines, top)
+    shown = [row for row in (*top.subheadings, *top.data) if row.number <= numbers[-1]]
+    has_secret = top.has_secret(path.name, [top.header, *shown])
+    # Two columns with a secret may be a login's settings, whose first line is no header.
+    if has_secret and path.suffix.lower() not in SURE_TABLES and len(top.header.cells) <= 2:
+        return
+    yield top.signature()
+    yield Header([separator, encoding.startswith(("utf-16", "utf-32"))])
+    if encoding != "utf-8":
+        yield f"encoding: {encoding}"
+    if has_secret:
+        numbers = [top.header.number] if top.has_harmless_header() else []
+    for before, number in zip([0, *numbers], numbers, strict=False):
+        place = "" if number == before + 1 else f"line {number}: "
+        yield place + text.quoted_line(lines[number - 1], longest(number, top))
+    if has_secret:
+        yield secret.WITHHELD
 
-    # DuckDB passes over any number of lines to find some that are alike.
-    has_lost_lines = title_lines >= FIRST_LINES or (title_lines and not has_header)
-    if len(columns) == 1 or has_lost_lines:
-        raise NoTable(NO_SEPARATOR)
-    # A spreadsheet pads a title with separators, and DuckDB makes up names for the gaps.
-    if has_header and re.fullmatch("column0*1", columns[1][0]):
-        raise NoTable(f"line {title_lines + 1} has gaps, and may be a title")
-    return Layout(separator, escape.replace("(empty)", '"'), title_lines, has_header, columns)
+
+def separator_of(lines: list[str]) -> str:
+    """The sniffer wants every line alike, so it gets a few at a time until it is past any title."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = SEPARATORS
+    filled = [line for line in lines if line.strip()][: grid.ROWS_SEARCHED]
+    for first in range(len(filled)):
+        sample = "\n".join(filled[first : first + SNIFFED_LINES])
+        with suppress(csv.Error):
+            separator = sniffer.sniff(sample, "".join(SEPARATORS)).delimiter
+            rows = list(filled_rows(filled, separator))
+            if 2 * sum(len(row.cells) > 1 for row in rows) >= len(rows):
+                return separator
+    return NO_SEPARATOR
 
 
-def row_count(database: duckdb.DuckDBPyConnection, file: str, layout: Layout) -> str:
-    query = f"""select count(*) from read_csv(?, {DIALECT}, auto_detect = false,
-        delim = ?, escape = ?, skip = ?, header = ?, columns = ?)"""
-    untyped = {f"c{place}": "VARCHAR" for place in range(len(layout.columns))}
-    values = [file, layout.separator, layout.escape, layout.title_lines, layout.has_header, untyped]
-    try:
-        return counted(database.execute(query, values).fetchall()[0][0], "row")
-    except duckdb.Error as error:
-        return f"rows not counted ({cause(error)})"
+def filled_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    number = 1
+    for cells in reader:
+        if "".join(cells).strip():
+            yield Row(number, cells)
+        number = reader.line_num + 1
+
+
+def top_of(lines: list[str], separator: str) -> Top | None:
+    rows = list(islice(filled_rows(lines, separator), grid.ROWS_SEARCHED))
+    if rows and rows[0].cells[0] == "sep=":  # a word to Excel, and never a header
+        rows[0] = Row(rows[0].number, ["sep="])
+    return grid.top_of(rows) if rows else None
+
+
+def is_plainly_a_table(top: Top) -> bool:
+    """Prose and settings can have a comma on every line too, but not under bare names."""
+    names = grid.texts(top.header)
+    are_bare = all(len(name.split()) <= 4 and not {*name} & {*":=<"} for name in names)
+    alike = [row for row in top.data if len(row.cells) >= len(names)]
+    has_figures = any(map(grid.has_figures, alike))
+    is_regular = len(names) > 1 and 2 * len(alike) > len(top.data)
+    return are_bare and is_regular and (has_figures or len(names) > 2 or len(alike) > 2)
+
+
+def numbers_to_show(lines: list[str], top: Top | None) -> list[int]:
+    """The first lines, the header and some data, however far down those are."""
+    numbers = set(range(1, min(FIRST_LINES, len(lines)) + 1))
+    if top:
+        numbers |= {row.number for row in [top.header, *top.data[:OUTLINE_ROWS]]}
+    return sorted(numbers)
+
+
+def longest(number: int, top: Top | None) -> int:
+    return LONGEST_HEADER if top and number == top.header.number else LONGEST_ROW

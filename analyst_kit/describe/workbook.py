@@ -1,109 +1,159 @@
-"""A workbook: each sheet's first and last rows as they stand. No row is taken for a header."""
+"""A workbook: each sheet's size, header, first rows and cautions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
-from string import ascii_uppercase
+from typing import NamedTuple
 
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+from . import grid, secret, text, text_table
+from .grid import Row, Top
+from .sheets import Book, Sheet
+from .wording import (
+    LONGEST_HEADER,
+    LONGEST_ROW,
+    OUTLINE_ROWS,
+    Header,
+    counted,
+    listed,
+    row,
+)
+from .xlsx_cautions import letters
 
-from .wording import LONGEST_HEADER, LONGEST_ROW, cause, counted, listed, row
-
-FIRST_ROWS = 8
-LARGE_BYTES = 10_000_000  # calamine holds a whole sheet in memory, at some 20 times this
+FIRST_ROWS = 6
+OUTLINE_TITLES = 2
 TYPE_NAMES = {"str": "text", "int": "number", "float": "number"}
+REALLY_TEXT = "not a workbook: it is text with the extension .xls"
 
-NumberedRow = tuple[int, Sequence[object]]
+
+class Contents(NamedTuple):
+    heading: str
+    top: Top
+    last: Row
+    types: dict[int, Counter[str]]  # in each column, below the header
+
+    def line(self, shown: Row) -> str:
+        """From the first column that has anything."""
+        margin = min([*self.types, *map(first_filled, [*self.top.titles, self.top.header])])
+        most = LONGEST_HEADER if shown is self.top.header else LONGEST_ROW
+        return f"{shown.number}: {row(map(written, shown.cells[margin:]), most).rstrip(' |')}"
 
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
-    if path.stat().st_size > LARGE_BYTES and path.suffix.lower() in (".xlsx", ".xlsm"):
-        yield from describe_large(path)
+    if is_text(path):
+        yield really_text(path)
+        yield from text_table.describe(path, scratch)
         return
-    # Given a path, calamine would believe its extension.
-    with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-        yield summary(book.sheet_names)
-        for sheet in book.sheets_metadata:
-            hidden = "" if sheet.visible == SheetVisibleEnum.Visible else " (hidden)"
-            title = f"{sheet.name!r}{hidden}"
-            try:
-                yield from describe_sheet(title, book.get_sheet_by_name(sheet.name))
-            except CalamineError as error:  # as for a stray cell a million rows down
-                yield f"sheet {title} cannot be read: {cause(error)}"
+    with Book(path) as book:
+        yield summary(book.names)
+        for sheet in book.sheets():
+            contents = read(sheet)
+            yield from headings(sheet, contents)
+            if contents:
+                yield from (f"  {line}" for line in rows_and_types(contents))
+
+
+def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
+    """Every sheet's header comes before any other rows, since the end may not fit."""
+    if is_text(path):
+        yield really_text(path)
+        yield from text_table.outline(path, scratch)
+        return
+    later = []
+    with Book(path) as book:
+        yield summary(book.names)
+        for sheet in book.sheets():
+            contents = read(sheet)
+            yield from headings(sheet, contents)
+            if not contents:
+                continue
+            top = contents.top
+            others = [*top.titles[:OUTLINE_TITLES], *top.subheadings[:1], *top.data[:OUTLINE_ROWS]]
+            has_secret = top.has_secret(f"{path.name} {sheet.name}", [top.header, *others])
+            yield top.signature()
+            if not has_secret or top.has_harmless_header():
+                yield f"  row {contents.line(top.header)}"
+            if has_secret:
+                yield f"  {secret.WITHHELD}"
+            else:
+                later += [f"{sheet.name!r} row {contents.line(each)}" for each in others]
+    yield from later
+
+
+def is_text(path: Path) -> bool:
+    """Banks and web pages export such files. With another extension, it would hide damage."""
+    if path.suffix.lower() != ".xls":
+        return False
+    with text.opened(path) as file:
+        return "\0" not in file.read(text.START_CHARACTERS)
+
+
+def really_text(path: Path) -> str:
+    is_markup = text.start_of(path).lines[0].lstrip().startswith("<")
+    return REALLY_TEXT + (", in HTML or XML" if is_markup else "")
 
 
 def summary(names: list[str]) -> str:
     return f"workbook, {counted(len(names), 'sheet')}: {listed([repr(name) for name in names])}"
 
 
-def describe_sheet(title: str, sheet: CalamineSheet) -> Iterator[str]:
-    if sheet.start is None or sheet.end is None:
-        yield f"sheet {title}: empty"
-        return
-    (top, left), (bottom, right) = sheet.start, sheet.end
-    rows = filled(sheet.iter_rows())
-    first = list(islice(rows, FIRST_ROWS))
-    last = []
-    count = len(first)
-    types: defaultdict[int, Counter[type]] = defaultdict(Counter)
-    for number, cells in rows:
+def headings(sheet: Sheet, contents: Contents | None) -> Iterator[str]:
+    hidden = " (hidden)" if sheet.is_hidden else ""
+    yield f"sheet {sheet.name!r}{hidden}: {contents.heading if contents else 'empty'}"
+    if sheet.cautions:
+        yield f"  caution: {'; '.join(sheet.cautions)}"
+
+
+def read(sheet: Sheet) -> Contents | None:
+    first = list(islice(sheet.rows, grid.ROWS_SEARCHED))
+    if not first:
+        return None
+    top = grid.top_of(first)
+    count = len(top.subheadings)
+    last = top.header
+    types: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for last in chain(top.data, sheet.rows if sheet.is_countable else []):
         count += 1
-        last = [(number, cells)]
-        for column, cell in enumerate(cells, left):
+        for column, cell in enumerate(last.cells):
             if cell != "":
-                types[column][type(cell)] += 1
+                types[column][type(cell).__name__] += 1
 
-    area = f"{letters(left)}{top + 1}:{letters(right)}{bottom + 1}"
-    yield f"sheet {title}: {area}, {counted(count, 'filled row')} with any title and header"
-    yield from shown(first + last)
-    if types:
-        tallies = [f"{letters(column)} {tally(types[column])}" for column in sorted(types)]
-        yield f"  below row {first[-1][0]}: {listed(tallies)}"
-
-
-def describe_large(path: Path) -> Iterator[str]:
-    import openpyxl  # type: ignore[import-untyped]  # slow to import, but it can stop early
-
-    with path.open("rb") as file:
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        yield summary(book.sheetnames)
-        for sheet in book.worksheets:
-            hidden = "" if sheet.sheet_state == "visible" else " (hidden)"
-            yield f"sheet {sheet.title!r}{hidden}: from column A, too large to count its rows"
-            sheet.reset_dimensions()  # some writers give a false size, which would hide cells
-            yield from shown(list(islice(filled(sheet.values), FIRST_ROWS)))
+    left = letters(min([*types, *map(first_filled, first)]))
+    if not sheet.is_countable:
+        heading = f"from column {left}, header on row {top.header.number}, too large to count"
+        return Contents(heading, top, top.header, types)
+    right = letters(max([*types, *(len(grid.texts(each)) - 1 for each in first)]))
+    heading = f"{left}{first[0].number}:{right}{last.number}, {top.counted(count, 'row')}"
+    if last is not top.header and grid.is_like_a_footer(last, top):
+        heading += f", of which row {last.number} may be a total or a note"
+    return Contents(heading, top, last, types)
 
 
-def filled(rows: Iterable[Sequence[object]]) -> Iterator[NumberedRow]:
-    for number, cells in enumerate(rows, 1):
-        if any(cell not in ("", None) for cell in cells):
-            yield number, cells
+def rows_and_types(contents: Contents) -> Iterator[str]:
+    top = contents.top
+    first = [*top.titles, top.header, *top.subheadings, *top.data][:FIRST_ROWS]
+    shown = [*first, top.header, *top.subheadings[-1:], *top.data[:OUTLINE_ROWS], contents.last]
+    by_number = {each.number: each for each in shown}
+    yield from (contents.line(by_number[number]) for number in sorted(by_number))
+    if top.data:
+        types = sorted(contents.types.items())
+        tallies = [f"{letters(column)} {tally(kinds)}" for column, kinds in types]
+        yield f"from row {top.data[0].number}: {listed(tallies)}"
 
 
-def shown(rows: list[NumberedRow]) -> Iterator[str]:
-    for number, cells in rows:
-        # A header is all text, and is worth more room than data.
-        is_all_text = all(isinstance(cell, str | None) for cell in cells)
-        values = row(map(written, cells), LONGEST_HEADER if is_all_text else LONGEST_ROW)
-        yield f"  {number}: {values.rstrip(' |')}"
+def first_filled(row: Row) -> int:
+    return next(column for column, cell in enumerate(row.cells) if cell != "")
 
 
 def written(cell: object) -> str:
     """Text is quoted, so that a number that was stored as text shows."""
-    if cell in ("", None):
+    if cell == "":
         return ""
     return repr(cell) if isinstance(cell, str) else str(cell).removesuffix(".0")
 
 
-def tally(types: Counter[type]) -> str:
+def tally(types: Counter[str]) -> str:
     names: Counter[str] = Counter()
     for kind, count in types.items():
-        names[TYPE_NAMES.get(kind.__name__, kind.__name__)] += count
+        names[TYPE_NAMES.get(kind, kind)] += count
     return " + ".join(f"{count:,} {name}" for name, count in names.most_common())
-
-
-def letters(column: int) -> str:
-    """A for 0, and AA for 26."""
-    before, place = divmod(column, len(ascii_uppercase))
-    return (letters(before - 1) if before else "") + ascii_uppercase[place]

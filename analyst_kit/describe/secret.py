@@ -1,0 +1,46 @@
+"""What an outline must not offer. It goes by names, and errs towards showing less."""
+
+import re
+from collections.abc import Sequence
+from itertools import chain
+
+WITHHELD = "rows not shown, since they may hold a secret"
+
+SECRET = re.compile(
+    r"pass ?(word|wort|wd|phrase|code|key)|\b(pwd?|pin|cvv|cvc|otp|totp|dsn|senha)\b"
+    r"|secrets?\b|secret ?(key|access)|credential|bearer|authorization|connection ?string"
+    r"|(api|access|private|auth|licen[cs]e|ssh|signing|encryption) ?key"
+    r"|(api|access|auth|refresh|session) ?token|\btoken\b|(recovery|backup) codes?"
+    r"|kennwort|mot de passe|contrase|wachtwoord|hasło|пароль|密码|密碼|パスワード|비밀번호"
+)
+# Often an id or a count, as in `product_key`.
+SECRET_UNLESS_NUMBERS = re.compile(r"\b(keys?|tokens|pass|auth|hash|salt|cookie)\b")
+URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+ASSIGNMENT = re.compile(r"[=:]\s*\S| is ")
+WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+")
+NUMBER_OR_NOTHING = re.compile(r"[\d.-]{0,10}|NULL|None")
+
+
+def is_mentioned(text: str) -> bool:
+    return bool(SECRET.search(words_of(text)) or URL_WITH_PASSWORD.search(text))
+
+
+def is_in_table(title: str, names: Sequence[object], rows: Sequence[Sequence[object]]) -> bool:
+    """Values count too, since a table of settings has its names down the side."""
+    if any(is_mentioned(str(cell)) for cell in chain([title], names, *rows)):
+        return True
+    return any(
+        SECRET_UNLESS_NUMBERS.search(words_of(str(name)))
+        for cells in rows
+        for name, value in zip(names, cells, strict=False)
+        if not NUMBER_OR_NOTHING.fullmatch(str(value).strip())
+    )
+
+
+def may_name_columns(cells: Sequence[object]) -> bool:
+    """False for a supposed header that gives a secret with its name, as in `password=...`."""
+    return not any(is_mentioned(text) and ASSIGNMENT.search(text) for text in map(str, cells))
+
+
+def words_of(text: str) -> str:
+    return WORD_BREAK.sub(" ", text).lower()
