@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from describe.formats import format_of
-from describe.reading import TOO_SLOW, Reading, Task, read_each
+from describe.reading import MACHINE_FAULT, TOO_SLOW, Reading, Task, read_each
 
 MOST_CHARACTERS = 6000
 # Every file has a short turn first, so that a slow one holds up no other for long.
@@ -65,6 +65,10 @@ class Outlines:
 
     def _save(self) -> None:
         """A file that is cut short does not parse, and so costs only a fresh reading."""
-        stored = {path: [self._version(path), *reading] for path, reading in self.known.items()}
+        stored = {
+            path: [self._version(path), *reading]
+            for path, reading in self.known.items()
+            if reading.failure != MACHINE_FAULT
+        }
         with suppress(OSError), open(self._store, "w") as file:
             file.write(json.dumps(stored))

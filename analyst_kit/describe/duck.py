@@ -6,7 +6,7 @@ from pathlib import Path
 import duckdb
 
 from . import tables
-from .wording import SAMPLE_ROWS, Header, counted, row, typed_columns
+from .wording import LONGEST_ROW, MOST_LISTED, SAMPLE_ROWS, Header, counted, row, typed_columns
 
 TABLES = "select schema_name, table_name from duckdb_tables() order by all"
 
@@ -76,4 +76,10 @@ def columns_of(relation: duckdb.DuckDBPyRelation) -> list[tuple[str, str]]:
 
 
 def first_rows(relation: duckdb.DuckDBPyRelation) -> Sequence[Sequence[object]]:
-    return relation.limit(SAMPLE_ROWS).project("coalesce(columns(*)::varchar, 'NULL')").fetchall()
+    """Each column takes memory of its own, so those that are not listed are not read."""
+    places = range(1, min(len(relation.columns), MOST_LISTED) + 1)
+    as_text = (f"left(coalesce(#{place}::varchar, 'NULL'), {LONGEST_ROW})" for place in places)
+    try:
+        return relation.project(", ".join(as_text)).limit(SAMPLE_ROWS).fetchall()
+    except duckdb.OutOfMemoryException:
+        return [["(too large to show)"]]

@@ -30,10 +30,11 @@ class Top(NamedTuple):
     def counted(self, rows_below_header: int, unit: str) -> str:
         """Where the header is not sure, both counts."""
         place = f"{unit} {self.header.number}"
+        below = counted(rows_below_header, "row")
         if self.may_be_headless:
             rows = counted(rows_below_header + 1, "row")
-            return f"{rows} from {place}, or {rows_below_header:,} if that is a header"
-        said = f"header on {place}, {counted(rows_below_header, 'row')}"
+            return f"{rows} from {place}, or {below} if that is a header"
+        said = f"header on {place}, {below}"
         if self.subheadings:
             fewer = counted(rows_below_header - len(self.subheadings), "row")
             said += f", or {fewer} if the header runs to {unit} {self.subheadings[-1].number}"
@@ -54,7 +55,12 @@ class Top(NamedTuple):
         )
 
     def has_harmless_header(self) -> bool:
-        return not self.may_be_headless and secret.may_name_columns(self.header.cells)
+        """In a table with a secret, where a row of data must not be shown for a header."""
+        is_below_the_true_one = any(
+            filled_cells(title) > 1 and secret.names_one(texts(title)) for title in self.titles
+        )
+        is_in_doubt = self.may_be_headless or is_below_the_true_one
+        return not is_in_doubt and secret.are_only_names(texts(self.header))
 
 
 def top_of(rows: list[Row]) -> Top:
@@ -70,14 +76,23 @@ def top_of(rows: list[Row]) -> Top:
 
 def header_place(rows: list[Row]) -> int:
     """A title is narrower than the table, and a header may leave its corner empty."""
-    width = middle(len(texts(row)) for row in rows)
-    filled = middle(filled_cells(row) for row in rows)
+    if not has_columns([filled_cells(row) for row in rows]):
+        return 0
+    table = [row for row in rows if filled_cells(row) > 1]
+    width = middle(len(texts(row)) for row in table)
+    filled = middle(filled_cells(row) for row in table)
     is_full = [len(texts(row)) >= width and filled_cells(row) >= filled - 1 for row in rows]
     place = is_full.index(True) if any(is_full) else 0
     if place == 0 or not is_like_data(rows[place], rows[place + 1 :]):
         return place
     above = rows[place - 1]  # a header that names only some of the columns
     return place - 1 if len(texts(above)) > 1 and not has_figures(above) else place
+
+
+def has_columns(widths: list[int]) -> bool:
+    """Titles and notes may outnumber a short table's rows, but one wide row makes no table."""
+    wide = sum(width > 1 for width in widths)
+    return wide >= min(len(widths), 2) and 4 * wide >= len(widths)
 
 
 def is_like_data(row: Row, below: list[Row]) -> bool:

@@ -47,10 +47,13 @@ def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
     """Only records are shown. Any other value may be a setting, and so a secret."""
     if encoding := text.start_of(path).encoding.removesuffix("utf-8"):
         yield f"encoding: {encoding}"
-    document = document_in(path)
-    if document is None or {".jsonl", ".ndjson"} & {each.lower() for each in path.suffixes}:
-        yield from first_records("JSON lines", first_lines(path), path.name)
+    lines = first_lines(path)
+    if len(lines) > 1:
+        yield from first_records("JSON lines", lines, path.name)
         return
+    document = document_in(path)
+    if isinstance(document, dict):
+        yield f"JSON, one object with {cut(keys_of(document), LONGEST_ROW)}"
     for place, items in islice(lists_in(document, "$"), MOST_LISTS):
         title = f"JSON, {cut(place, SHOWN_CHARACTERS)!r} has {counted(len(items), 'item')}"
         yield from first_records(title, items[:OUTLINE_ROWS], f"{path.name} {place}")

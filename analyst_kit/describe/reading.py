@@ -1,5 +1,6 @@
 """Runs the readers in a child, so that a file which hangs or crashes one costs only itself."""
 
+import errno
 import json
 import os
 import resource
@@ -22,6 +23,8 @@ PEAK_UNIT = 1 if os.uname().sysname == "Darwin" else 1024
 PAUSE_SECONDS = 0.1
 TOO_SLOW = "it takes too long"
 TOO_LARGE = "it is damaged, or needs too much memory"
+MACHINE_FAULT = "the machine failed to read it"
+PASSING_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOENT, errno.ESTALE, errno.EMFILE)
 LEFT_OUT = "(The rest is left out, to keep this short.)"
 
 
@@ -93,7 +96,6 @@ def serve(names: Sequence[str], task: Task, scratch: Path, descriptor: int) -> N
         limit_this_process()
         with open(descriptor, "w", buffering=1) as pipe:
             for name in names:
-                signal.alarm(task.seconds)
                 ending = send_lines(Path(name), task, scratch, pipe)
                 signal.alarm(0)
                 print(json.dumps(ending), file=pipe)
@@ -120,6 +122,7 @@ def send_lines(path: Path, task: Task, scratch: Path, pipe: IO[str]) -> dict[str
     try:
         # Imported only now, since each library takes longer to import than a small file to read.
         reader = import_module(f".{format_of(path.name) or 'text_table'}", __package__)
+        signal.alarm(task.seconds)
         scratch.mkdir(exist_ok=True)  # the temp folder may have been emptied
         with TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as own:
             for line in getattr(reader, task.function)(path, Path(own)):
@@ -139,5 +142,7 @@ def send_lines(path: Path, task: Task, scratch: Path, pipe: IO[str]) -> dict[str
     except ModuleNotFoundError as error:
         return {"failure": "the library for it is not installed", "error": cause(error)}
     except BaseException as error:  # a panic in calamine is no Exception
+        if isinstance(error, OSError) and error.errno in PASSING_FAULTS:
+            return {"failure": MACHINE_FAULT, "error": cause(error)}
         return {"failure": "it may be damaged, or of another format", "error": cause(error)}
     return {"header": header}

@@ -17,6 +17,7 @@ SECRET = re.compile(
 SECRET_UNLESS_NUMBERS = re.compile(r"\b(keys?|tokens|pass|auth|hash|salt|cookie)\b")
 URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 ASSIGNMENT = re.compile(r"[=:]\s*\S| is ")
+PLAIN_WORDS = re.compile(r"([^\W\d]| )*")
 WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+")
 NUMBER_OR_NOTHING = re.compile(r"[\d.-]{0,10}|NULL|None")
 
@@ -37,9 +38,15 @@ def is_in_table(title: str, names: Sequence[object], rows: Sequence[Sequence[obj
     )
 
 
-def may_name_columns(cells: Sequence[object]) -> bool:
-    """False for a supposed header that gives a secret with its name, as in `password=...`."""
-    return not any(is_mentioned(text) and ASSIGNMENT.search(text) for text in map(str, cells))
+def names_one(cells: Sequence[str]) -> bool:
+    return any(is_mentioned(cell) or SECRET_UNLESS_NUMBERS.search(words_of(cell)) for cell in cells)
+
+
+def are_only_names(cells: Sequence[str]) -> bool:
+    """A list of settings has no header, and may begin `password,x7` or `password=x7`."""
+    if any(is_mentioned(cell) and ASSIGNMENT.search(cell) for cell in cells):
+        return False
+    return all(map(PLAIN_WORDS.fullmatch, cells)) or (len(cells) > 2 and names_one(cells))
 
 
 def words_of(text: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import ZipFile, is_zipfile
@@ -11,7 +12,7 @@ from python_calamine import CalamineError, CalamineWorkbook, PasswordError, Shee
 
 from .grid import Row
 from .wording import Unreadable
-from .xlsx_cautions import Package, Survey
+from .xlsx_cautions import MAIN_PART, Package, Survey, Unread, column_of
 
 MOST_CELLS = 10_000_000  # calamine holds a sheet's whole rectangle, at 32 bytes a cell
 OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"  # that of an .xls, and of any encrypted workbook
@@ -31,15 +32,22 @@ class Book(ExitStack):
         self._path = path
         self._calamine = self.enter_context(opened(path))
         self.names = self._calamine.sheet_names
-        self._package = Package(self.enter_context(ZipFile(path))) if is_zipfile(path) else None
+        archive = self.enter_context(ZipFile(path)) if is_zipfile(path) else None
+        self._package = Package(archive) if archive and MAIN_PART in archive.namelist() else None
+        self.has_cautions = bool(self._package)
 
     def sheets(self) -> Iterator[Sheet]:
         for each in self._calamine.sheets_metadata:
             survey = self._package.survey(each.name) if self._package else None
             is_hidden = each.visible != SheetVisibleEnum.Visible
             rows = self._streamed(each.name) if is_large(survey) else self._held(each.name)
-            cautions = survey.cautions() if survey else []
-            yield Sheet(each.name, is_hidden, filled(rows), not survey or survey.is_whole, cautions)
+            if survey:
+                cautions = survey.cautions()
+                yield Sheet(
+                    each.name, is_hidden, filled(rows, survey.unread), survey.is_whole, cautions
+                )
+            else:
+                yield Sheet(each.name, is_hidden, filled(rows, {}), True, [])
 
     def _held(self, name: str) -> Iterator[Sequence[object]]:
         sheet = self._calamine.get_sheet_by_name(name)
@@ -76,12 +84,16 @@ def is_large(survey: Survey | None) -> bool:
     """One stray cell far down or far to the right is enough."""
     if not survey or not survey.columns:
         return False
-    last = max(survey.columns, key=lambda column: (len(column), column))
-    width = sum((ord(letter) - ord("@")) * 26**place for place, letter in enumerate(last[::-1]))
+    width = max(map(column_of, survey.columns)) + 1
     return not survey.is_whole or survey.rows * width > MOST_CELLS
 
 
-def filled(rows: Iterable[Sequence[object]]) -> Iterator[Row]:
-    for number, cells in enumerate(rows, 1):
+def filled(rows: Iterable[Sequence[object]], unread: dict[int, dict[int, Unread]]) -> Iterator[Row]:
+    """Unread cells count as filled, and may lie beyond the last row or column with a value."""
+    numbered = zip_longest(rows, range(max(unread, default=0)), fillvalue=())
+    for number, (cells, _) in enumerate(numbered, 1):
+        if number in unread:
+            by_column = dict(enumerate(cells)) | unread[number]
+            cells = [by_column.get(column, "") for column in range(max(by_column) + 1)]
         if any(cell != "" and str(cell).strip() for cell in cells):
             yield Row(number, cells)

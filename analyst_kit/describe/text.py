@@ -10,13 +10,14 @@ from .wording import Unreadable, quoted
 UNPACKERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 NOT_UTF8 = "not UTF-8 (such bytes are shown as \\xNN)"
 NOT_TEXT = "it is not text, and its extension names no other format"
+PADDING = "\0" * 16  # one by itself can be a stray in a database's export
 START_CHARACTERS = 65_536
 CHUNK_CHARACTERS = 250_000
 
 
 class Start(NamedTuple):
     encoding: str
-    lines: list[str]  # the last may be part of one
+    lines: list[str]  # whole ones, unless the first is longer than the start
 
 
 class Whole(NamedTuple):
@@ -37,12 +38,14 @@ def opened(path: Path) -> IO[str]:
 
 def start_of(path: Path) -> Start:
     with opened(path) as file:
-        text, null, _ = file.read(START_CHARACTERS).partition("\0")
-        if null:
-            text = text.rpartition("\n")[0]
-            if not text or not is_unicode(text):
-                raise Unreadable(NOT_TEXT)
-        return Start(encoding_of(file, is_unicode(text)), text.removesuffix("\n").split("\n"))
+        start = file.read(START_CHARACTERS)
+    text = start.partition(PADDING)[0]
+    lines = text.removesuffix("\n").split("\n")
+    if "\0" in start[: len(lines[0]) + 1] or ("\0" in start and not is_unicode(text)):
+        raise Unreadable(NOT_TEXT)
+    if len(start) == START_CHARACTERS and len(lines) > 1 and not text.endswith("\n"):
+        lines.pop()
+    return Start(encoding_of(file, is_unicode(text)), lines)
 
 
 def read_through(path: Path) -> Whole:
@@ -52,7 +55,7 @@ def read_through(path: Path) -> Whole:
     end = ""
     with opened(path) as file:
         while chunk := file.read(CHUNK_CHARACTERS):
-            if not characters and "\0" in chunk:
+            if not characters and PADDING in chunk:
                 raise Unreadable(NOT_TEXT)
             is_valid = is_valid and is_unicode(chunk)
             characters += len(chunk)

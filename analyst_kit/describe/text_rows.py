@@ -13,7 +13,7 @@ from .grid import Row, Top
 from .text_table import filled_rows
 from .wording import cause, counted, typed_columns
 
-LARGE_CHARACTERS = 200_000_000  # DuckDB is several times quicker, but takes no odd line
+LARGE_CHARACTERS = 100_000_000  # DuckDB is several times quicker, but takes no odd line
 TYPED_CELLS = 200_000
 
 
@@ -39,7 +39,7 @@ def counts(path: Path, scratch: Path, whole: text.Whole, separator: str, top: To
     for other in sorted(widths.keys() - {width})[:3]:
         odd = f"{counted(widths[other], 'row')} with {other} fields and not {width}"
         notes.append(f"{odd}, the first on line {first_lines[other]}")
-    if whole.lines - last.number > whole.end.count("\n", len(whole.end.rstrip(f"{separator} \n"))):
+    if is_left_open(str(last.cells[-1]), whole):
         notes.append(f"the row on line {last.number} runs to the end: is a quote left open?")
     elif last is not top.header and len(last.cells) > 1 and grid.is_like_a_footer(last, top):
         notes.append(f"line {last.number} is counted, but may be a total or a note")
@@ -49,6 +49,10 @@ def counts(path: Path, scratch: Path, whole: text.Whole, separator: str, top: To
 def rows_below(path: Path, separator: str, top: Top) -> Iterator[Row]:
     with text.opened(path) as file:
         yield from islice(filled_rows(file, separator), len(top.titles) + 1, None)
+
+
+def is_left_open(last_field: str, whole: text.Whole) -> bool:
+    return "\n" in last_field and whole.end.endswith(last_field[-text.CHUNK_CHARACTERS :])
 
 
 def quick_count(path: Path, scratch: Path, separator: str, top: Top) -> str:

@@ -12,6 +12,7 @@ from .wording import LONGEST_HEADER, LONGEST_ROW, OUTLINE_ROWS, Header, counted,
 
 SEPARATORS = ["\t", ";", "|", ","]  # a comma is last, since it may be a decimal one
 NO_SEPARATOR = "\x1f"  # the csv module must have one, even for a single column
+ONE_COLUMN = "one column, unless spaces separate them"
 SNIFFED_LINES = 3
 FIRST_LINES = 5
 LAST_LINES = 2
@@ -23,13 +24,13 @@ csv.field_size_limit(10_000_000)
 def describe(path: Path, scratch: Path) -> Iterator[str]:
     from . import text_rows  # it needs DuckDB, which an outline does without
 
+    lines = text.start_of(path).lines
     whole = text.read_through(path)
     yield f"text, {whole.encoding}, {counted(whole.lines, 'line')}"
-    lines = text.start_of(path).lines
     separator = separator_of(lines)
     top = top_of(lines, separator)
     if top:
-        said = "one column" if separator == NO_SEPARATOR else f"separator {separator!r}"
+        said = ONE_COLUMN if separator == NO_SEPARATOR else f"separator {separator!r}"
         count, *notes = text_rows.counts(path, scratch, whole, separator, top)
         yield f"{said}, {count}"
         yield from notes
@@ -74,12 +75,13 @@ def separator_of(lines: list[str]) -> str:
     sniffer = csv.Sniffer()
     sniffer.preferred = SEPARATORS
     filled = [line for line in lines if line.strip()][: grid.ROWS_SEARCHED]
-    for first in range(len(filled)):
+    for first, line in enumerate(filled):
+        if not any(separator in line for separator in SEPARATORS):
+            continue
         sample = "\n".join(filled[first : first + SNIFFED_LINES])
         with suppress(csv.Error):
             separator = sniffer.sniff(sample, "".join(SEPARATORS)).delimiter
-            rows = list(filled_rows(filled, separator))
-            if 2 * sum(len(row.cells) > 1 for row in rows) >= len(rows):
+            if grid.has_columns([len(row.cells) for row in filled_rows(filled, separator)]):
                 return separator
     return NO_SEPARATOR
 
@@ -95,8 +97,6 @@ def filled_rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 def top_of(lines: list[str], separator: str) -> Top | None:
     rows = list(islice(filled_rows(lines, separator), grid.ROWS_SEARCHED))
-    if rows and rows[0].cells[0] == "sep=":  # a word to Excel, and never a header
-        rows[0] = Row(rows[0].number, ["sep="])
     return grid.top_of(rows) if rows else None
 
 

@@ -22,7 +22,7 @@ from .xlsx_cautions import letters
 
 FIRST_ROWS = 6
 OUTLINE_TITLES = 2
-TYPE_NAMES = {"str": "text", "int": "number", "float": "number"}
+TYPE_NAMES = {"str": "text", "int": "number", "float": "number", "Unread": "unreadable"}
 REALLY_TEXT = "not a workbook: it is text with the extension .xls"
 
 
@@ -45,7 +45,7 @@ def describe(path: Path, scratch: Path) -> Iterator[str]:
         yield from text_table.describe(path, scratch)
         return
     with Book(path) as book:
-        yield summary(book.names)
+        yield summary(book)
         for sheet in book.sheets():
             contents = read(sheet)
             yield from headings(sheet, contents)
@@ -61,7 +61,7 @@ def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
         return
     later = []
     with Book(path) as book:
-        yield summary(book.names)
+        yield summary(book)
         for sheet in book.sheets():
             contents = read(sheet)
             yield from headings(sheet, contents)
@@ -93,8 +93,10 @@ def really_text(path: Path) -> str:
     return REALLY_TEXT + (", in HTML or XML" if is_markup else "")
 
 
-def summary(names: list[str]) -> str:
-    return f"workbook, {counted(len(names), 'sheet')}: {listed([repr(name) for name in names])}"
+def summary(book: Book) -> str:
+    names = listed([repr(name) for name in book.names])
+    limit = "" if book.has_cautions else " (in this format only values are checked)"
+    return f"workbook, {counted(len(book.names), 'sheet')}: {names}{limit}"
 
 
 def headings(sheet: Sheet, contents: Contents | None) -> Iterator[str]:

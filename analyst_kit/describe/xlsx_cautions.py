@@ -2,13 +2,14 @@
 
 import posixpath
 import re
-from collections import Counter
+from collections import UserString, defaultdict
 from xml.etree.ElementTree import Element, fromstring
 from xml.parsers import expat
 from zipfile import ZipFile
 
 from .wording import counted, cut
 
+MAIN_PART = "xl/workbook.xml"
 MOST_BYTES = 100_000_000  # of a sheet's XML
 START_BYTES = 10_000_000  # of a larger one's
 CHUNK_BYTES = 1_000_000
@@ -18,6 +19,13 @@ BUILT_IN_PERCENTAGES = {"9", "10"}
 LITERALS = re.compile(r'"[^"]*"|\\.')
 
 
+class Unread(UserString):
+    """Stands for a cell that the libraries would give as empty, or as a false 0."""
+
+
+NO_VALUE = Unread("(formula)")
+
+
 class Survey:
     """One sheet's hidden parts and odd cells, noted as its XML goes by."""
 
@@ -25,14 +33,16 @@ class Survey:
         self.is_whole = True
         self.rows = 0
         self.columns: set[str] = set()  # the letters of those with a value
+        self.unread: defaultdict[int, dict[int, Unread]] = defaultdict(dict)  # by row and column
         self._percent_styles = percent_styles
         self._is_uncalculated = is_uncalculated
         self._hidden_rows: list[str] = []
         self._hidden_columns: list[str] = []
         self._errors: list[str] = []
         self._valueless: list[str] = []
-        self._percentages: Counter[str] = Counter()
+        self._percentages: set[str] = set()
         self._cell: dict[str, str] = {}
+        self._cells_in_row = 0
         self._has_formula = False
         self._text: list[str] = []
 
@@ -50,12 +60,14 @@ class Survey:
         tag = name.rpartition(":")[2]
         if tag == "c":
             self._cell = attributes
+            self._cells_in_row += 1
             self._has_formula = False
             self._text.clear()
         elif tag == "f":
             self._has_formula = True
         elif tag == "row":
             self.rows = int(attributes.get("r", self.rows + 1))
+            self._cells_in_row = 0
             if attributes.get("hidden") in TRUE:
                 self._hidden_rows.append(str(self.rows))
         elif tag == "col" and attributes.get("hidden") in TRUE:
@@ -70,7 +82,7 @@ class Survey:
             self._note_cell("".join(self._text).strip())
 
     def _note_cell(self, value: str) -> None:
-        place = self._cell.get("r", f"row {self.rows}")
+        place = self._cell.get("r") or f"{letters(self._cells_in_row - 1)}{self.rows}"
         kind = self._cell.get("t", "n")
         column = place.rstrip("0123456789")
         if value or self._has_formula:
@@ -80,19 +92,22 @@ class Survey:
             is_placeholder = self._is_uncalculated and value == "0"
             if is_placeholder or not (value or kind == "str"):
                 self._valueless.append(place)
+                self.unread[self.rows][column_of(column)] = NO_VALUE
         if kind == "e":
             self._errors.append(f"{place} {value}")
+            self.unread[self.rows][column_of(column)] = Unread(value)
         elif value and kind == "n" and self._cell.get("s") in self._percent_styles:
-            self._percentages[column] += 1
+            self._percentages.add(column)
 
     def cautions(self) -> list[str]:
         hidden_columns = [column for column in self._hidden_columns if column in self.columns]
+        percentages = sorted(self._percentages, key=column_of)
         found = [
             (self._valueless, "formula", " with no stored value, read as empty or 0"),
             (self._errors, "error cell", ", read as empty"),
             (self._hidden_rows, "hidden row", ", read like any other"),
             (hidden_columns, "hidden column", ""),
-            (list(self._percentages), "column", " with percentages, where 5% is read as 0.05"),
+            (percentages, "column", " with percentages, where 5% is read as 0.05"),
         ]
         said = [
             f"{counted(len(places), noun)}{effect} ({some_of(places)})"
@@ -107,7 +122,7 @@ class Package:
 
     def __init__(self, archive: ZipFile) -> None:
         self._archive = archive
-        book = self._parsed("xl/workbook.xml")
+        book = self._parsed(MAIN_PART)
         links = self._parsed("xl/_rels/workbook.xml.rels")
         targets = {link.get("Id"): link.get("Target", "") for link in links}
         self._parts = {
@@ -121,7 +136,7 @@ class Package:
         self._percent_styles = percent_styles(self._parsed("xl/styles.xml"))
 
     def survey(self, sheet_name: str) -> Survey | None:
-        """None for a workbook of another format."""
+        """None for a sheet that has no part of its own."""
         if sheet_name not in self._parts:
             return None
         survey = Survey(self._percent_styles, self._is_uncalculated)
@@ -152,3 +167,8 @@ def letters(column: int) -> str:
     """A for 0, and AA for 26."""
     before, place = divmod(column, 26)
     return (letters(before - 1) if before else "") + chr(ord("A") + place)
+
+
+def column_of(name: str) -> int:
+    """0 for A."""
+    return (column_of(name[:-1]) + 1) * 26 + ord(name[-1]) - ord("A") if name else -1
