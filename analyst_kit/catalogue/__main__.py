@@ -28,7 +28,7 @@ class Catalogue:
         firsts = [group[0] for group in self._listed + self._unlisted]
         # Short series first, and each from its end, where a new header is likeliest.
         members = chain.from_iterable(group[:0:-1] for group in sorted(self._listed, key=len))
-        self.outlines = Outlines(inputs.files, [*firsts, *newest, *islice(members, MOST_MEMBERS)])
+        self.outlines = Outlines(inputs.files, firsts + newest, list(islice(members, MOST_MEMBERS)))
 
     def _changed_at(self, path: str) -> int:
         return self._inputs.files[path].st_ctime_ns

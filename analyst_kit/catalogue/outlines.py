@@ -16,13 +16,16 @@ QUICK_FORMATS = ("text_table", "script")  # they import no library
 
 
 class Outlines:
-    def __init__(self, files: dict[str, os.stat_result], wanted: list[str]) -> None:
+    def __init__(
+        self, files: dict[str, os.stat_result], urgent: list[str], others: list[str]
+    ) -> None:
         self._files = files
         self._store = os.path.join(os.environ.get("TMPDIR") or "/tmp", "outlines.json")
-        self.wanted = set(wanted)
+        self._urgent = set(urgent)
+        self._wanted = {*urgent, *others}
         self.known: dict[str, Reading] = {}
         stored = self._load()
-        for path in wanted:
+        for path in self._wanted:
             version, *reading = stored.get(path, [None])
             if not format_of(path) or not files[path].st_size:
                 self.known[path] = Reading([])
@@ -32,7 +35,7 @@ class Outlines:
     def read_the_rest(self) -> Iterator[None]:
         """Yields after each file, and now and then during a slow one."""
         for seconds in SECONDS_IN_EACH_ROUND:
-            paths = sorted(self.wanted - self.known.keys(), key=self._cost)
+            paths = sorted(self._wanted - self.known.keys(), key=self._turn)
             has_more_time = seconds != SECONDS_IN_EACH_ROUND[-1]
             for done in read_each(paths, Task("outline", MOST_CHARACTERS, seconds)):
                 if done:
@@ -44,8 +47,9 @@ class Outlines:
             if paths:
                 self._save()
 
-    def _cost(self, path: str) -> tuple[bool, int, str]:
-        return format_of(path) not in QUICK_FORMATS, self._files[path].st_size, path
+    def _turn(self, path: str) -> tuple[bool, bool, int, str]:
+        needs_library = format_of(path) not in QUICK_FORMATS
+        return path not in self._urgent, needs_library, self._files[path].st_size, path
 
     def _is_same_file(self, path: str) -> bool:
         """A link that took its place since the walk could lead anywhere."""

@@ -67,8 +67,7 @@ def top_of(rows: list[Row]) -> Top:
     """Of at least one filled row."""
     place = header_place(rows)
     header, below = rows[place], rows[place + 1 :]
-    with_figures = [index for index, row in enumerate(below) if has_figures(row)]
-    start = with_figures[0] if with_figures else 0
+    start = next((index for index, row in enumerate(below) if has_figures(row)), 0)
     if not all(has_words_over(row, below[start]) for row in below[:start]):
         start = 0
     return Top(rows[:place], header, below[:start], below[start:], is_like_data(header, below))
@@ -76,13 +75,13 @@ def top_of(rows: list[Row]) -> Top:
 
 def header_place(rows: list[Row]) -> int:
     """A title is narrower than the table, and a header may leave its corner empty."""
-    if not has_columns([filled_cells(row) for row in rows]):
+    shapes = [(len(cells), sum(map(bool, cells))) for cells in map(texts, rows)]
+    if not has_columns([filled for _, filled in shapes]):
         return 0
-    table = [row for row in rows if filled_cells(row) > 1]
-    width = middle(len(texts(row)) for row in table)
-    filled = middle(filled_cells(row) for row in table)
-    is_full = [len(texts(row)) >= width and filled_cells(row) >= filled - 1 for row in rows]
-    place = is_full.index(True) if any(is_full) else 0
+    usual_width = middle(width for width, filled in shapes if filled > 1)
+    usually_filled = middle(filled for _, filled in shapes if filled > 1)
+    is_full = [width >= usual_width and filled >= usually_filled - 1 for width, filled in shapes]
+    place = is_full.index(True)
     if place == 0 or not is_like_data(rows[place], rows[place + 1 :]):
         return place
     above = rows[place - 1]  # a header that names only some of the columns

@@ -286,6 +286,16 @@ describe.script.outline = fail"""
     assert "Done." in catalogue().text
 
 
+def test_a_series_is_compared_only_after_the_other_files_are_read(put, catalogue):
+    put({f"d/{number}.csv": "a,b\n" for number in range(9)} | {"main.csv": "larger,b\n"})
+    only_two = """import catalogue.outlines as outlines, heapq
+heapq.nlargest = lambda *_, key: []
+read_each = outlines.read_each
+outlines.read_each = lambda paths, task: read_each(paths[:2] if task.seconds == 1 else [], task)"""
+    run = catalogue(before=only_two)
+    assert '"larger,b"' in run.text and "headers not compared in 8 of them" in run.text
+
+
 def test_a_slow_file_waits_until_the_others_are_told(put, catalogue):
     put({"slow.py": "1", "quick.py": '"""Done."""'})
     before = """import signal
