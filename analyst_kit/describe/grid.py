@@ -80,8 +80,9 @@ def header_place(rows: list[Row]) -> int:
         return 0
     usual_width = middle(width for width, filled in shapes if filled > 1)
     usually_filled = middle(filled for _, filled in shapes if filled > 1)
-    is_full = [width >= usual_width and filled >= usually_filled - 1 for width, filled in shapes]
-    place = is_full.index(True)
+    fewest = max(usually_filled - 1, 2)
+    is_full = [width >= usual_width and filled >= fewest for width, filled in shapes]
+    place = is_full.index(True) if any(is_full) else 0
     if place == 0 or not is_like_data(rows[place], rows[place + 1 :]):
         return place
     above = rows[place - 1]  # a header that names only some of the columns
