@@ -10,7 +10,7 @@ READ = "for name in *; do echo $name; cat $name; done"
 # Each is a script, a command that reads what it left, and a part of what the two print.
 ENDINGS = {
     "plain": ("f = open('a', 'w'); f.write('kept')", READ, "kept"),
-    "gzip": ("import gzip; f = gzip.open('a.gz', 'wt'); f.write('kept')", "zcat a.gz 2>&1", ""),
+    "gzip": ("import gzip; f = gzip.open('a.gz', 'wt'); f.write('kept')", "zcat a.gz 2>&1", "kept"),
     "zip": ("import zipfile; f = zipfile.ZipFile('a', 'w'); f.writestr('kept', '')", "wc -c a", " a"),
     "mmap": (
         "import mmap\nwith open('a', 'w+b') as f: f.truncate(4); m = mmap.mmap(f.fileno(), 4)\nm[:] = b'kept'",
