@@ -120,8 +120,11 @@ try: duckdb.connect("d.duckdb", read_only=False)
 except duckdb.IOException: print("as asked")
 for db in [duckdb.connect("d.duckdb"), duckdb.connect(pathlib.Path("d.duckdb"))]:
     try: db.execute("delete from t")
-    except duckdb.InvalidInputException: print(db.sql("from t").fetchall())"""
-    assert walled("python3 -", stdin=code) == "as asked\n[(11,)]\n[(11,)]"
+    except duckdb.InvalidInputException: print(db.sql("from t").fetchall())
+    db.close()
+for options in ("", "as d (type duckdb)"):
+    print(duckdb.connect().execute(f"attach 'd.duckdb' {options}; from d.t").fetchall())"""
+    assert walled("python3 -", stdin=code).splitlines() == ["as asked", *["[(11,)]"] * 4]
 
 
 def test_a_writable_file_is_written_and_keeps_its_locks(shell):

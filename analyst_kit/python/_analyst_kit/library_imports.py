@@ -18,9 +18,13 @@ LARGE = {
 }  # fmt: skip
 # The modules here whose `apply` is called with each library.
 DEFAULTS = {
-    "duckdb": ["duckdb_settings", "duckdb_tables"],
-    "pandas": ["pandas_tables"],
+    "duckdb": ["duckdb_settings", "duckdb_tables", "duckdb_rows", "duckdb_calls"],
+    "numpy": ["numpy_digits"],
+    "openpyxl": ["openpyxl_formulas"],
+    "pandas": ["pandas_tables", "pandas_digits", "pandas_separators"],
+    "python_calamine": ["calamine_formulas"],
     "sqlite3": ["sqlite_inputs"],
+    "tabulate": ["tabulate_digits"],
 }
 
 

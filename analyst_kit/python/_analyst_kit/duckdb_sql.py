@@ -1,0 +1,218 @@
+"""Finds where SQL names a file, and adds the options that the file needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import duckdb
+from duckdb._expression import text_tokens
+from duckdb._relation import _literal_text, _markers
+
+from .duckdb_files import Reading
+from .duckdb_text import MENDED, Options, last_arguments, literal, quoted, unquoted
+from .places import is_input
+
+READER = re.compile(r'"?(?:(?:read|sniff)_(csv)|read_(?:nd)?(json))(?:_auto)?"?')
+# The names that DuckDB takes for a file where a table may stand.
+FILE_NAME = re.compile(r".+\.(?:(csv|tsv)|(?:nd|geo)?jsonl?)(?:\.gz|\.zst)?", re.IGNORECASE)
+TAKE_NO_FUNCTION = ("desc", "describe", "show", "summarize", "table")
+BEFORE_A_TABLE = {*TAKE_NO_FUNCTION, "from", "join", "pivot", "unpivot", "using", "(", ":"}
+# After one of these, a script's files or variables may not be what they are now.
+MAY_CHANGE_FILES = re.compile(r"copy .* to |export |set (variable|file_search_path) ")
+
+
+class Token(NamedTuple):
+    start: int
+    end: int
+    word: str  # in lower case
+    depth: int  # of brackets; a bracket counts as outside its pair
+    is_after_from: bool  # within the same brackets
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+class Script:
+    def __init__(self, connection: Any, text: str, values: Any) -> None:
+        self.connection, self.text, self.values = connection, text, values
+        self.is_foreseeable = True
+
+    @cached_property
+    def markers(self) -> tuple[Any, ...]:
+        return _markers(self.text)
+
+    def mended(self) -> str:
+        edits: list[Edit] = []
+        for statement in split(list(tokens_of(self.text)), ";", depth=0):
+            edits += self.edits_of(statement)
+            if MAY_CHANGE_FILES.match(" ".join(token.word for token in statement)):
+                self.is_foreseeable = False
+        return edited(self.text, edits)
+
+    def edits_of(self, tokens: list[Token]) -> Iterator[Edit]:
+        if tokens[0].word == "attach":
+            yield from self.attach(tokens)
+        if tokens[0].word == "copy":
+            yield from self.copy(tokens)
+        for index, token in enumerate(tokens[1:], 1):
+            reader = READER.fullmatch(tokens[index - 1].word)
+            if reader and token.word == "(":
+                yield from self.call(reader[1] or reader[2], tokens[index:])
+            elif may_precede_a_table(tokens[index - 1]):
+                yield from self.table(tokens[index - 1], dotted_name(tokens, index))
+
+    def call(self, kind: str, tokens: list[Token]) -> Iterator[Edit]:
+        """The tokens start at the bracket after a reader's name."""
+        inside = in_brackets(tokens)
+        arguments = split(inside, ",", tokens[0].depth + 1)
+        if not arguments or self.text.startswith(MENDED, inside[-1].end):
+            return
+        named = {each[0].word.strip('"'): each[2:] for each in arguments[1:] if each[2:]}
+        given = {name: self.filled_in(value) for name, value in named.items()}
+        added = self.needed(kind, self.filled_in(arguments[0]), given)
+        if added:
+            for name in added.keys() & named.keys():
+                old = named[name]
+                yield Edit(old[0].start, old[-1].end, replacing(self.source(old), added.pop(name)))
+            yield Edit(inside[-1].end, inside[-1].end, last_arguments(added))
+
+    def table(self, before: Token, tokens: list[Token]) -> Iterator[Edit]:
+        name = ".".join(unquoted(self.source([token])) for token in tokens[::2])
+        if not (file := FILE_NAME.fullmatch(name)):
+            return
+
+        def as_text(text: str) -> Edit:
+            if before.word not in TAKE_NO_FUNCTION:
+                return Edit(tokens[0].start, tokens[-1].end, f" {text} ")
+            start = before.start if before.word == "table" else tokens[0].start
+            return Edit(start, tokens[-1].end, f" FROM {text} ")
+
+        # These words can follow a table, and no value or name.
+        is_a_table = self.parses(as_text("f() WITH ORDINALITY"))
+        if not is_a_table or self.connection._table_kind(name) != "none":
+            return
+        kind = "csv" if file[1] else "json"
+        if added := self.needed(kind, literal(name), {}):
+            call = f"read_{kind}({literal(name)}{last_arguments(added)})"
+            with_alias = as_text(f"{call} AS {quoted(alias_of(name))}")
+            yield with_alias if self.parses(with_alias) else as_text(call)
+
+    def copy(self, tokens: list[Token]) -> Iterator[Edit]:
+        """The table gives the types, so only the quote can be wrong."""
+        outer = [token.word if token.depth == 0 else "" for token in tokens[:-1]]
+        if "from" not in outer[2:]:
+            return
+        at = outer.index("from") + 1
+        if tokens[at].word[0] not in "'\"?$":  # an expression, whose end is not known
+            return
+        file = tokens[at : at + (2 if tokens[at].word == "$" else 1)]
+        words = {unquoted(token.word) for token in tokens[at + len(file) :]}
+        path = self.filled_in(file)
+        if words & {"quote", "parquet", "json"} or re.search(r"(?i)\.(parquet|\w*json)", path):
+            return
+        if quote := self.needed("csv", path, {"all_varchar": "true"}).get("quote"):
+            yield with_option(tokens, at + len(file), f"QUOTE {quote}", or_else=" {}")
+
+    def attach(self, tokens: list[Token]) -> Iterator[Edit]:
+        path = next((self.source([each]) for each in tokens if each.word.startswith("'")), "")
+        has_mode = any(token.word in ("read_only", "readonly", "read_write") for token in tokens)
+        if not has_mode and is_input(unquoted(path)):
+            yield with_option(tokens, 1, "READ_ONLY", or_else=" ({})")
+
+    def needed(self, kind: str, files: str, given: Options) -> Options:
+        reading = Reading(kind, files, given)
+        return reading.needed(self.connection) if self.is_foreseeable else reading.exact()
+
+    def parses(self, edit: Edit) -> bool:
+        try:
+            self.connection._statement_count(edited(self.text, [edit]))
+        except duckdb.Error:
+            return False
+        return True
+
+    def source(self, tokens: list[Token]) -> str:
+        return self.text[tokens[0].start : tokens[-1].end]
+
+    def filled_in(self, tokens: list[Token]) -> str:
+        """Their text, with each parameter's value in its place."""
+        start, end = tokens[0].start, tokens[-1].end
+        markers = tuple(each for each in self.markers if start <= each.start < end)
+        try:
+            return _literal_text(self.text[:end], markers, self.values)[start:]
+        except (LookupError, StopIteration, TypeError, ValueError, duckdb.Error):  # it has none
+            return self.source(tokens)
+
+
+def tokens_of(text: str) -> Iterator[Token]:
+    found, depth = text_tokens(text), 0
+    after_from: set[int] = set()
+    ends = [start for start, _ in found[1:]] + [len(text)]
+    for (start, kind), end in zip(found, ends, strict=False):
+        spelled = text[start:end].rstrip()
+        word = spelled.lower()
+        depth -= word in (")", "]", "}")
+        if kind != duckdb.token_type.comment:
+            yield Token(start, start + len(spelled), word, depth, depth in after_from)
+        if word in ("from", "using"):
+            after_from.add(depth)
+        if word in ("(", "[", "{"):
+            depth += 1
+            after_from.discard(depth)
+
+
+def split(tokens: list[Token], separator: str, depth: int) -> list[list[Token]]:
+    parts: list[list[Token]] = [[]]
+    for token in tokens:
+        if (token.word, token.depth) == (separator, depth):
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return [part for part in parts if part]
+
+
+def in_brackets(tokens: list[Token]) -> list[Token]:
+    """What the first token encloses."""
+    closing = (at for at, token in enumerate(tokens) if at and token.depth <= tokens[0].depth)
+    return tokens[1 : next(closing, 0)]
+
+
+def may_precede_a_table(token: Token) -> bool:
+    """This spares the parser a question about each name in a long list."""
+    return token.word in BEFORE_A_TABLE or (token.word == "," and token.is_after_from)
+
+
+def dotted_name(tokens: list[Token], start: int) -> list[Token]:
+    end = start + 1
+    while end + 1 < len(tokens) and tokens[end].word == ".":
+        end += 2
+    return tokens[start:end]
+
+
+def alias_of(path: str) -> str:
+    """The name by which DuckDB lets a query refer to the file."""
+    is_pattern = any(mark in path for mark in "*?[")
+    return path if is_pattern else path.rpartition("/")[2].lstrip(".").partition(".")[0]
+
+
+def replacing(old: str, new: str) -> str:
+    """The old value stays in the text, since it may hold a parameter."""
+    return f"struct_extract({{'old': {old}, 'new': {new}}}, 'new')"
+
+
+def with_option(tokens: list[Token], start: int, option: str, or_else: str) -> Edit:
+    """Puts it first in the list of options from `start` on, or else at the statement's end."""
+    if bracket := next((token for token in tokens[start:] if token.word == "("), None):
+        return Edit(bracket.end, bracket.end, f"{option}, ")
+    return Edit(tokens[-1].end, tokens[-1].end, or_else.format(option))
+
+
+def edited(text: str, edits: list[Edit]) -> str:
+    for edit in sorted(edits, reverse=True):
+        text = text[: edit.start] + edit.text + text[edit.end :]
+    return text

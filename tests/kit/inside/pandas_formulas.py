@@ -1,0 +1,69 @@
+"""Formulas with no stored value get a caution, and no other workbook does."""
+
+import io
+from contextlib import redirect_stderr
+
+import openpyxl
+import pandas as pd
+import pytest
+import python_calamine
+import xlsxwriter
+from _analyst_kit import formulas
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.kit.inside import seeded
+
+READERS = {
+    "calamine": lambda path: pd.read_excel(path, sheet_name=None, engine="calamine"),
+    "openpyxl": lambda path: pd.read_excel(io.BytesIO(path.read_bytes()), sheet_name=1, engine="openpyxl"),
+    "calamine alone": lambda path: python_calamine.CalamineWorkbook.from_path(path).close(),
+    "openpyxl alone": lambda path: openpyxl.load_workbook(path, data_only=True),
+}
+
+
+def cautions(read, *arguments):
+    formulas.said.clear()
+    with redirect_stderr(io.StringIO()) as said:
+        read(*arguments)
+    return said.getvalue().splitlines()
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("writer", ["openpyxl", "xlsxwriter"])
+def test_one_line_names_the_sheet(tmp_path, monkeypatch, writer, reader):
+    monkeypatch.setattr(formulas, "BLOCK_BYTES", 50)
+    with pd.ExcelWriter(path := tmp_path / "a.xlsx", engine=writer) as book:
+        pd.DataFrame({"paid": [0]}).to_excel(book, sheet_name="Cover")
+        pd.DataFrame({"paid": [1, "=B2*2"]}).to_excel(book, sheet_name="P&L")
+    (line,) = cautions(READERS[reader], path)
+    assert "formulas on 'P&L' have no stored value" in line
+    assert cautions(openpyxl.load_workbook, path) == []  # this gives the formulas themselves
+
+
+@seeded
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 0.5, 7, "<f>"])), min_size=1, max_size=4))
+def test_the_cells_are_as_written_and_only_a_formulas_zero_is_doubted(cells):
+    with xlsxwriter.Workbook(file := io.BytesIO(), {"in_memory": True}) as book:
+        sheet = book.add_worksheet()
+        for row, (is_formula, value) in enumerate(cells):
+            sheet.write(row, 0, *(("=B1<2", None, value) if is_formula else (value,)))
+
+    def read():
+        assert pd.read_excel(file, header=None, engine="calamine")[0].tolist() == [value for _, value in cells]
+
+    assert len(cautions(read)) == ((True, 0) in cells)
+
+
+@pytest.mark.parametrize(
+    ("cell", "lacks"),
+    [
+        (b'<c r="A1" t="str"><f>IF(B1,"","")</f><v></v></c>', False),
+        (b'<c r="A1"><f t="shared" si="0"/><v>0</v></c>', False),
+        (b'<c r="A1"><f t="shared" si="0"/></c>', True),
+        (b'<x:c r="A1">\n <x:f>B1/2</x:f>\n</x:c>', True),
+    ],
+)
+def test_other_programs_spellings(cell, lacks):
+    assert formulas.FORMULA_TAG.search(cell)
+    assert formulas.lacks_value(formulas.FORMULA_CELL.search(cell), doubts_zero=False) == lacks
