@@ -11,7 +11,7 @@ BRIEF = (KIT / "brief.txt").read_text()
 START = """import contextlib, io, sqlite3, warnings
 from pathlib import Path
 import duckdb, matplotlib.pyplot as plt, pandas as pd, pyarrow.parquet, pypdf, scipy.stats, seaborn
-import statsmodels.formula.api as models
+import statsmodels.formula.api as models, xlsxwriter
 warnings.simplefilter("error")
 warnings.simplefilter("ignore", pd.errors.ChainedAssignmentError)
 """
@@ -34,7 +34,14 @@ WORKS = {
     "jinja2": "assert '<table' in df.style.to_html()",
     "tabulate": "assert '|' in df.to_markdown()",
     "pd.read_excel(f, engine='calamine')": "df.to_excel(f); assert pd.read_excel(f, engine='calamine').y.sum() == 24",
-    "pd.read_sql": "with contextlib.closing(sqlite3.connect('t.db')) as db: assert pd.read_sql(q, db).iat[0, 0] == 7",
+    "pd.read_sql(q, sqlite3.connect(f))": (
+        "with contextlib.closing(sqlite3.connect('t.db')) as db: assert pd.read_sql(q, db).iat[0, 0] == 7"
+    ),
+    "xlsxwriter": "df.to_excel(f, engine='xlsxwriter'); assert pd.read_excel(f, engine='calamine').y.sum() == 24",
+    "write_formula(cell, formula, fmt, value)": (
+        "with xlsxwriter.Workbook(f) as book: book.add_worksheet().write_formula('A1', '=3+4', book.add_format(), 7)\n"
+        "assert pd.read_excel(f, engine='calamine', header=None).iat[0, 0] == 7"
+    ),
     "savefig": "plt.savefig('t.png'); assert Path('t.png').read_bytes()[1:4] == b'PNG'",
     "resample('ME')": "assert [days.resample(f).sum().iloc[0] for f in ('ME', 'QE', 'YE', 'h')] == [31, 40, 40, 1]",
     "to_period('M')": "assert str(days.index.to_period('M')[0]) == '2026-01'",
@@ -45,7 +52,6 @@ WORKS = {
     "inplace=True": "df['x'].fillna(0, inplace=True); assert df.x.hasnans",
     "dtype == 'str'": "assert df.k.dtype == 'str' and df.k.dtype != object",
     "groupby().apply": "assert df.groupby('k').apply(lambda group: 'k' not in group).all()",
-    "duckdb.execute(q).fetchone()": "assert duckdb.execute(q).fetchone() == (7,)",
     "plt.get_cmap": "assert plt.get_cmap('viridis').N == 256",
     "boxplot(tick_labels=)": "assert plt.figure().gca().boxplot([[1, 2]], tick_labels=['a'])['boxes']",
 }
@@ -54,7 +60,6 @@ FAILS = {
     "s[0]": ("s[0]", "KeyError"),
     "applymap": ("df.applymap(str)", "AttributeError"),
     "fillna(method=)": ("df.fillna(method='ffill')", "TypeError"),
-    "duckdb.sql(q).fetchone()": ("duckdb.sql(q).fetchone()", "AttributeError"),
     "plt.cm.get_cmap": ("plt.cm.get_cmap('viridis')", "AttributeError"),
     "boxplot(labels=)": ("plt.boxplot([[1, 2]], labels=['a'])", "TypeError"),
 }
@@ -64,7 +69,7 @@ COMMANDS = {
     "python3 - <<'END'": ("python3 - <<'END'\nprint(6 * 7)\nEND", "42"),
     "$TMPDIR": ('echo draft > "$TMPDIR/a"; cat "$TMPDIR/a"', "draft"),
 }
-RUN_ON_THE_ENGINE = {"Write"}  # in tests/live/test_kit.py
+RUN_ON_THE_ENGINE = {"Write", "Edit", "$OUT", "os.environ['OUT']"}  # in tests/live
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +86,7 @@ for term, code in {snippets}.items():
 
 
 def test_the_brief_is_short_and_names_just_what_is_run():
-    assert len(BRIEF) < 2500
+    assert len(BRIEF) <= 3000
     assert set(re.findall("`(.+?)`", BRIEF)) == {*WORKS, *FAILS, *COMMANDS, *RUN_ON_THE_ENGINE}
 
 
