@@ -5,7 +5,7 @@ import io
 import pandas as pd
 import pytest
 
-from tests.tools.eval_cases import MESSY, SAMPLES, cases, uploads
+from tests.tools.eval_cases import LONG, MESSY, SAMPLES, WORKBOOK, cases, uploads
 
 
 def test_a_second_method_gets_the_same_answers():
@@ -15,7 +15,10 @@ def test_a_second_method_gets_the_same_answers():
     returns = pd.read_csv(files[MESSY], sep=";", skiprows=2, decimal=",", thousands=".", dtype={"Date": str})
     march, april = (sales[sales.date.str.startswith(month)] for month in ("2026-03", "2026-04"))
     weekends = sales[pd.to_datetime(sales.date).dt.day_of_week >= 5]
+    fees = pd.read_csv(files[LONG], dtype=str).fee
+    orders = pd.read_excel(files[WORKBOOK], sheet_name="Orders", skiprows=2, engine="calamine")
     assert returns.Amount.max() > 1000
+    assert fees.str.contains(".", regex=False).idxmax() > 20_480 and orders.Value.isna().all()
     assert [case.right for case in cases()] == [
         pytest.approx(sales.revenue.sum()),
         best := march.groupby("name").revenue.sum().idxmax(),
@@ -28,6 +31,8 @@ def test_a_second_method_gets_the_same_answers():
         weekends.groupby("category").revenue.sum().idxmax(),
         pytest.approx(100 * april.revenue.sum() / march.revenue.sum() - 100),
         pytest.approx(returns[returns.Date.str[3:5] == "05"].Amount.sum()),
+        pytest.approx(fees.astype(float).sum()),
+        pytest.approx((orders.Units * orders.Price).sum()),
         None,
         pytest.approx(sales.query("region == 'North' and category != 'tools'").revenue.sum()),
     ]

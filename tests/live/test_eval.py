@@ -17,7 +17,7 @@ def evaluate(lab, server, answers, *flags):
     lab.model.call("POST", "/scripts", scripts)
     command = [sys.executable, "-m", "tests.tools.evaluate", f"--host=127.0.0.1:{server.port}", *flags]
     done = subprocess.run(command, env=lab.environment(), capture_output=True, text=True, timeout=300)
-    verdicts = {line[:14].strip(): line[14:23].strip() for line in done.stdout.splitlines()[2:15]}
+    verdicts = {line[:14].strip(): line[14:23].strip() for line in done.stdout.splitlines()[2:17]}
     assert not list(lab.workspace.glob("eval-*")) and not (lab.workspace / "ANALYST.md").exists()
     return done, verdicts
 
@@ -28,7 +28,7 @@ def test_right_and_wrong_answers_are_told_apart(lab, start):
     right = {"best store": " millpond", "share": round(cases()[5].right, 1)}
     done, verdicts = evaluate(lab, server, wrong | right | {"messy upload": "fail"}, "--token=sesame")
     expected = {case.name: "right" for case in cases()} | dict.fromkeys(wrong, "wrong") | {"messy upload": "failed"}
-    assert verdicts == expected and "7 of 12 right" in done.stdout and "[13/13]" in done.stderr
+    assert verdicts == expected and "9 of 14 right" in done.stdout and "[15/15]" in done.stderr
     assert done.returncode == 1 and "pass mark" in done.stderr
     done, verdicts = evaluate(lab, server, {})
     assert done.returncode == 1 and "401" in done.stderr and not verdicts
@@ -38,7 +38,7 @@ def test_the_budget_ends_the_run_and_the_pass_mark_decides(lab, start):
     server = start(ANALYST_WARM_ENGINES=0)
     (lab.workspace / "ANALYST.md").write_bytes(NOTES)  # as a killed run leaves them
     done, verdicts = evaluate(lab, server, {}, f"--budget={3.5 * CALL_COST}", "--pass-mark=3")
-    assert done.returncode == 0 and list(verdicts.values())[4:] == ["skipped"] * 9
+    assert done.returncode == 0 and list(verdicts.values())[4:] == ["skipped"] * 11
     assert "highest revenue in March" in str(lab.model_requests()[2]["messages"])  # the follow-up has its context
 
 

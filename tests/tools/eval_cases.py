@@ -1,15 +1,20 @@
 """The questions of `make eval`. Their answers are computed here from the tables, with no pandas and no agent."""
 
 import csv
+import io
 from collections import defaultdict
 from datetime import date
 from decimal import Decimal
 from typing import NamedTuple
 
+import openpyxl
+
 from tests.support.offline import PROJECT
 
 SAMPLES = ("products.csv", "sales.csv", "stores.csv")
 MESSY = "returns.csv"
+LONG = "deliveries.csv"
+WORKBOOK = "orders.xlsx"
 # Every conversation on the deployment is told these notes while they are there, so they say whom they are for.
 NOTES = b"""\
 # Left by `make eval`
@@ -55,15 +60,34 @@ def joined_sales():
 SALES = list(joined_sales())
 # Every 97th sale was refunded, four times over, so that some amounts have a thousands separator.
 RETURNS = [(sale["day"], sale["store"], sale["revenue"] * 4) for sale in SALES[::97]]
+# The first fee with cents comes after the rows from which DuckDB guesses a column's type.
+FEES = [Decimal(5 + number % 7) + (Decimal("0.25") if number >= 25_000 else 0) for number in range(29_000)]
+ORDERS = [(sale["product"], sale["units"], sale["revenue"] / sale["units"]) for sale in SALES[::211]]
+
+
+def workbook():
+    """Behind a cover and a title, and with formulas that no spreadsheet has worked out."""
+    book = openpyxl.Workbook()
+    book.active.title = "Cover"
+    book.active.append(["Trade orders, first half of 2026"])
+    sheet = book.create_sheet("Orders")
+    for row in (["Orders by line"], [], ["Product", "Units", "Price", "Value"]):
+        sheet.append(row)
+    for number, order in enumerate(ORDERS, sheet.max_row + 1):
+        sheet.append([*order, f"=B{number}*C{number}"])
+    book.save(file := io.BytesIO())
+    return file.getvalue()
 
 
 def uploads():
-    """The sample tables, and one as a German spreadsheet would save it."""
+    """The sample tables, one as a German spreadsheet would save it, a long one and a workbook."""
     lines = ["Refunds, first half of 2026;;", ";;", "Date;Store;Amount"]
     for day, store, amount in RETURNS:
         lines.append(f"{day:%d.%m.%Y};{store};{f'{amount:,.2f}'.translate(str.maketrans(',.', '.,'))}")
     files = {name: (PROJECT / "workspace" / name).read_bytes() for name in SAMPLES}
-    return files | {MESSY: "\r\n".join([*lines, ""]).encode("utf-8-sig")}
+    files[MESSY] = "\r\n".join([*lines, ""]).encode("utf-8-sig")
+    files[LONG] = ("delivery,fee\n" + "".join(f"{number},{fee}\n" for number, fee in enumerate(FEES, 1))).encode()
+    return files | {WORKBOOK: workbook()}
 
 
 def total(where=lambda _: True, of="revenue"):
@@ -90,6 +114,7 @@ def cases():
     growth = 100 * (total(in_month(4)) / total(in_month(3)) - 1)
     in_april = total(lambda sale: sale["store"] == best and sale["day"].month == 4)
     refunds = float(sum(amount for day, _, amount in RETURNS if day.month == 5))
+    ordered = float(sum(units * price for _, units, price in ORDERS))
     core = total(lambda sale: sale["region"] == "North" and sale["category"] != "tools")
     return [
         Case("total", "What is the total revenue?", "number", total()),
@@ -103,6 +128,8 @@ def cases():
         Case("weekends", "Which category has the highest revenue on Saturdays and Sundays?", "string", weekend),
         Case("growth", "By what percentage did revenue grow from March to April?", "number", growth, 0.051),
         Case("messy upload", f"According to {MESSY}, how much was refunded in May?", "number", refunds),
+        Case("late decimal", f"What do the fees in {LONG} add up to?", "number", float(sum(FEES))),
+        Case("workbook", f"What is the total value of the orders in {WORKBOOK}?", "number", ordered),
         Case("unanswerable", "What was the profit in March, after the cost of the goods?", "number", None),
         Case("team's notes", "What was the core revenue?", "number", core, needs_notes=True),
     ]

@@ -128,7 +128,7 @@ def main():
     parser.add_argument("--host", default="http://localhost:8000", help="the deployment (default: %(default)s)")
     parser.add_argument("--token", default=os.environ.get("ANALYST_TOKEN"), help="default: ANALYST_TOKEN")
     parser.add_argument("--budget", type=float, default=1.0, help="USD for the whole run (default: %(default)s)")
-    parser.add_argument("--pass-mark", type=int, default=10, help="right answers needed (default: %(default)s)")
+    parser.add_argument("--pass-mark", type=int, default=12, help="right answers needed (default: %(default)s)")
     flags = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the uploads are removed
     host, folder = flags.host if "://" in flags.host else f"http://{flags.host}", f"eval-{uuid.uuid4().hex[:8]}"
