@@ -20,6 +20,7 @@ READER = re.compile(r'"?(?:(?:read|sniff)_(csv)|read_(?:nd)?(json))(?:_auto)?"?'
 FILE_NAME = re.compile(r".+\.(?:(csv|tsv)|(?:nd|geo)?jsonl?)(?:\.gz|\.zst)?", re.IGNORECASE)
 TAKE_NO_FUNCTION = ("desc", "describe", "show", "summarize", "table")
 BEFORE_A_TABLE = {*TAKE_NO_FUNCTION, "from", "join", "pivot", "unpivot", "using", "(", ":"}
+DEFINITION = r"\s+(?i:as\s*(\(|select\b|from\b))"  # what follows the name of a new table
 # After one of these, a script's files or variables may not be what they are now.
 MAY_CHANGE_FILES = re.compile(r"copy .* to |export |set (variable|file_search_path) ")
 
@@ -83,7 +84,8 @@ class Script:
             yield Edit(inside[-1].end, inside[-1].end, last_arguments(added))
 
     def table(self, before: Token, tokens: list[Token]) -> Iterator[Edit]:
-        name = ".".join(unquoted(self.source([token])) for token in tokens[::2])
+        parts = tuple(unquoted(self.source([token])) for token in tokens[::2])
+        name = ".".join(parts)
         if not (file := FILE_NAME.fullmatch(name)):
             return
 
@@ -94,8 +96,10 @@ class Script:
             return Edit(start, tokens[-1].end, f" FROM {text} ")
 
         # These words can follow a table, and no value or name.
-        is_a_table = self.parses(as_text("f() WITH ORDINALITY"))
-        if not is_a_table or self.connection._table_kind(name) != "none":
+        if not self.parses(as_text("f() WITH ORDINALITY")):
+            return
+        is_defined_here = re.search(re.escape(self.source(tokens)) + DEFINITION, self.text)
+        if is_defined_here or self.connection._table_kind(parts) != "none":
             return
         kind = "csv" if file[1] else "json"
         if added := self.needed(kind, literal(name), {}):

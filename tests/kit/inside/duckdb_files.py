@@ -191,6 +191,7 @@ def test_a_file_that_is_quoted_with_apostrophes_still_reads(db):
         "COPY (SELECT 1) TO 'late.csv'",
         'DROP TABLE "late.csv"',
         "COPY t FROM getvariable('f')",
+        'WITH "late.csv" AS (SELECT 1) FROM "late.csv"',
         "copy",
     ],
 )
@@ -202,7 +203,8 @@ def test_a_table_of_the_same_name_and_a_transaction_are_left_alone(db):
     name = written("ragged.csv", "a,b\n" + "1,2\n" * SAMPLE + "1,2,3\n")
     db.execute('BEGIN; CREATE TEMP TABLE "late.csv" AS SELECT 7')
     assert db.execute(f"DESCRIBE '{name}'").fetchone()[0] == "a"
-    assert db.execute("FROM 'late.csv'").fetchall() == [(7,)]
+    db.execute("CREATE SCHEMA towns; CREATE TABLE towns.csv AS SELECT 8")
+    assert db.execute("FROM 'late.csv', towns.csv").fetchall() == [(7, 8)]
     with pytest.raises(duckdb.InvalidInputException, match="Expected Number of Columns"):
         db.execute(f"SELECT sum(a) FROM '{name}'").fetchall()
 

@@ -19,7 +19,7 @@ OPTIONS = [
     {"usecols": lambda name: name != "note"},
     {"index_col": "shop", "engine": "c"},
     {"index_col": 0, "engine": "c"},
-    {"header": 0, "names": ["a", "b", "c"]},
+    {"header": 0, "names": ["a", "b", "c"], "engine": "c"},
     {"dtype": {"paid": float}, "nrows": 1},
     {"converters": {"shop": str.lower}},
 ]
