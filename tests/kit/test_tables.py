@@ -25,3 +25,8 @@ rows.show(max_rows=4, max_width=80)"""
     whole, cut = shell.python(code).split("NEXT")
     assert whole.count("x" * 200) == 60
     assert "4 shown" in cut and max(map(len, cut.splitlines())) <= 80
+
+
+def test_pandas_writes_a_workbook_with_openpyxl_unless_told_otherwise(shell):
+    code = "import pandas as p\nprint(p.ExcelWriter('a.xlsx').engine, p.ExcelWriter('b.xlsx', 'xlsxwriter').engine)"
+    assert shell.python(code) == "openpyxl xlsxwriter"

@@ -21,7 +21,7 @@ DEFAULTS = {
     "duckdb": ["duckdb_settings", "duckdb_tables", "duckdb_rows", "duckdb_calls"],
     "numpy": ["numpy_digits"],
     "openpyxl": ["openpyxl_formulas"],
-    "pandas": ["pandas_tables", "pandas_digits", "pandas_separators"],
+    "pandas": ["pandas_tables", "pandas_writer", "pandas_digits", "pandas_separators"],
     "python_calamine": ["calamine_formulas"],
     "sqlite3": ["sqlite_inputs"],
     "tabulate": ["tabulate_digits"],
