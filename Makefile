@@ -23,7 +23,7 @@ lint: .venv/has-lint .venv/has-analysis
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-eval: .venv/has-test
+eval: install
 	@$(BIN)/python -m tests.tools.evaluate $(ARGS)
 
 soak: install

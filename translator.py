@@ -68,7 +68,6 @@ from typing import (
     NamedTuple,
     NotRequired,
     TypedDict,
-    cast,
     get_args,
 )
 from urllib.parse import quote
@@ -1205,7 +1204,7 @@ class Job:
     yes_or_no: YesOrNo | None  # to the call that the conversation was waiting on
     mode: Mode
     start_options: StartOptions
-    context: Mapping[Topic, str]  # as it stands now; empty for a topic with nothing to say
+    context: Mapping[Topic, Briefing]  # as it stands now
     emit: Callable[[Progress], None]
     # Awaited, with the session id, before each call that could change a file.
     before_change: Callable[[str], Awaitable[None]]
@@ -1217,36 +1216,118 @@ class Job:
 # carries its version, so the transcript tells any replica what the conversation has heard.
 
 Topic = Literal["catalogue", "notes"]
-Heard = dict[Topic, str]  # the version of each that the model has had
-UNKNOWN_VERSION = "?"  # it was sent one, and may not have it now
-VERSION_MARK = re.compile(r"(?:<system-reminder>)?The (catalogue|notes), version ([0-9a-f]+),")
+VERSION_MARK = re.compile(
+    r"(?:<system-reminder>)?The (?P<topic>[a-z]+), version (?P<version>\w+-?(?P<as_of>[0-9]*)), "
+    r"(?P<is_whole>in place)?"
+)
+HEADING = re.compile(r'^("(?:[^"\\\n]|\\.)*").*', re.MULTILINE)  # an entry's name, and first line
+GONE = " is gone from this list."
+MAX_CHANGES_CHARS = 7700
+MAX_NAMES_CHARS = 1500
 PLAN_ONLY = (
     " For this message only, change nothing: "
     "use only Read, Glob and Grep, and answer with a short plan."
 )
 
 
-def reminders_for(job: Job, orders: str, heard: Heard) -> list[str]:
+@dataclass(frozen=True)
+class Briefing:
+    """What there is to say on a topic. With no text, nothing."""
+
+    text: str = ""
+    entries: Mapping[str, str] = field(default_factory=dict)  # its parts, untrimmed, by name
+    changed_at: Mapping[str, int] = field(default_factory=dict)  # the ctime of each input
+
+    @cached_property
+    def version(self) -> str:
+        """It ends in the newest ctime, from which any replica can name what has changed since."""
+        digest = hashlib.sha256(ascii(self).encode()).hexdigest()[:12]
+        return f"{digest}-{max(self.changed_at.values(), default=0)}"
+
+
+class Heard(NamedTuple):
+    """What a conversation has been told on a topic."""
+
+    version: str | None = None  # None if the model may not have it now
+    as_of: int = 0  # the newest ctime that it has heard of
+    headings: Mapping[str, str] = {}  # of the entries that it has, by their quoted names
+
+    def after(self, mark: re.Match[str]) -> Heard:
+        kept = {} if mark["is_whole"] else self.headings
+        return Heard(mark["version"], int(mark["as_of"] or 0), {**kept, **headings_in(mark.string)})
+
+
+class Memory(dict[str, Heard]):
+    """What a conversation has been told, by topic."""
+
+    def tell(self, topic: Topic, briefing: Briefing) -> str:
+        """What to send, which then counts as heard. Empty if the model has that version."""
+        heard = self.get(topic, Heard())
+        if heard.version == briefing.version or not (briefing.text or topic in self):
+            return ""
+        news = f"The {topic}, version {briefing.version}, {news_for(heard, briefing)}\n"
+        self.take_in(news)
+        return news
+
+    def take_in(self, reminder: str) -> None:
+        if mark := VERSION_MARK.match(reminder):
+            self[mark["topic"]] = self.get(mark["topic"], Heard()).after(mark)
+
+    def doubt(self, topic: str) -> None:
+        """The model may not have it now, so it is told in full. What has changed still stands."""
+        self[topic] = self.get(topic, Heard())._replace(version=None)
+
+
+def reminders_for(job: Job, orders: str, memory: Memory) -> list[str]:
     if job.yes_or_no and not job.yes_or_no.yes:
         tool_name = job.yes_or_no.call["tool_name"]
         orders += f" The user said no to your last {tool_name} call, and it did not run."
-    news = (tell(topic, text, heard) for topic, text in job.context.items())
+    news = (memory.tell(topic, briefing) for topic, briefing in job.context.items())
     return [f"<system-reminder>{text}</system-reminder>" for text in (orders, *news) if text]
 
 
-def tell(topic: Topic, text: str, heard: Heard) -> str:
-    """What to send, which then counts as heard. Empty if the model has that version."""
-    version = hashlib.sha256(text.encode()).hexdigest()[:12]
-    if heard.get(topic) == version or not (text or topic in heard):
-        return ""
-    heard[topic] = version
-    body = text or "Withdrawn: do not rely on the earlier one."
-    return f"The {topic}, version {version}, in place of any earlier one. {body}"
+def news_for(heard: Heard, briefing: Briefing) -> str:
+    """Only what has changed, if the model has the rest and that is shorter."""
+    changed = [name for name, ctime in briefing.changed_at.items() if ctime > heard.as_of > 0]
+    alert = f"These inputs are new or have changed: {listed(changed)}. " if changed else ""
+    if heard.version and briefing.entries:
+        entries = "\n".join(changed_entries(heard, briefing, changed))
+        if (alert or entries) and len(entries) <= MAX_CHANGES_CHARS:
+            return f"has changed. {alert}Entries below replace any of the same name.\n{entries}"
+        if heard.as_of and not alert:
+            alert = "Some inputs may have been removed or replaced. "
+    body = briefing.text or "Withdrawn: do not rely on the earlier one."
+    return f"in place of any earlier one. {alert}{body}"
 
 
-def versions_in(reminders: Iterable[str]) -> Heard:
-    marks = filter(None, map(VERSION_MARK.match, reminders))
-    return {cast(Topic, mark[1]): mark[2] for mark in marks}
+def changed_entries(heard: Heard, briefing: Briefing, changed: list[str]) -> Iterator[str]:
+    had = dict(heard.headings)
+    shown = headings_in(briefing.text)
+    for name, entry in briefing.entries.items():
+        for key, heading in headings_in(entry).items():
+            is_wanted = key in shown or key in had
+            if (had.pop(key, None) != heading and is_wanted) or name in changed:
+                yield entry
+    for key, heading in had.items():
+        if heading != key + GONE and as_written(key) not in briefing.changed_at:
+            yield key + GONE
+
+
+def headings_in(text: str) -> dict[str, str]:
+    return {heading[1]: heading[0] for heading in HEADING.finditer(text)}
+
+
+def listed(names: list[str]) -> str:
+    """As JSON strings that can close no tag, and hide no character."""
+    shown: list[str] = []
+    room = MAX_NAMES_CHARS
+    for name in names:
+        quoted = json.dumps(name, ensure_ascii=not name.isprintable()).replace("<", "\\u003c")
+        room -= len(quoted) + len(", ")
+        if room < 0:
+            return ", ".join([*shown, f"and {len(names) - len(shown):,} more"])
+        shown.append(quoted)
+    return ", ".join(shown)
 
 
 def added_context(hook_event: Any, text: str) -> sdk.HookJSONOutput:
@@ -1557,7 +1638,7 @@ class ConversationState:
     spent_usd: float = 0.0  # on this engine, which is what its budget counts
     transcript_size: int | None = None  # of the transcript, when this engine last knew all of it
     ended_on_deferred_call: bool = False
-    heard: Heard = field(default_factory=dict)
+    memory: Memory = field(default_factory=Memory)
 
 
 class Engine:
@@ -1579,7 +1660,7 @@ class Engine:
         self._guard = CallGuard(first_job, config.bounds, temp_folders)
         self._turns = 0
         self._mode: Mode = "auto"  # of its latest turn
-        self._context: Mapping[Topic, str] = {}  # likewise
+        self._context: Mapping[Topic, Briefing] = {}  # likewise
         # None while it is at rest. Otherwise `close` interrupts it, and gives this what it says.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
         hooks = self._hooks()
@@ -1633,7 +1714,7 @@ class Engine:
             for event in translation.take_up(self.session_id, call):
                 job.emit(event)
         elif job.prompt is not None:
-            reminders = reminders_for(job, self._orders(), self._conversation.heard)
+            reminders = reminders_for(job, self._orders(), self._conversation.memory)
             await self._process.client.query(as_text(job.prompt, *reminders))
 
     def _hooks(self) -> Hooks:
@@ -1663,12 +1744,12 @@ class Engine:
         return where_to_save + (PLAN_ONLY if self._mode == "plan" else "")
 
     async def _retell(self, topic: Topic, event: Any, *_: object) -> sdk.HookJSONOutput:
-        if topic in self._conversation.heard:
-            self._conversation.heard[topic] = UNKNOWN_VERSION
+        if topic in self._conversation.memory:
+            self._conversation.memory.doubt(topic)
         return await self._tell(topic, event)
 
     async def _tell(self, topic: Topic, event: Any, *_: object) -> sdk.HookJSONOutput:
-        news = tell(topic, self._context.get(topic, ""), self._conversation.heard)
+        news = self._conversation.memory.tell(topic, self._context.get(topic, Briefing()))
         return added_context(event["hook_event_name"], news)
 
     async def _relay(self, job: Job, translation: Translation) -> None:
@@ -1714,7 +1795,7 @@ class Engine:
         if self._guard.awaits_approved_call:
             await asyncio.to_thread(self._transcripts.bring_forward, self.session_id)
         if not self.blank:
-            self._conversation.heard = await asyncio.to_thread(self._stored_heard)
+            self._conversation.memory = await asyncio.to_thread(self._stored_memory)
             self._conversation.totals = await self._stored_totals()
             self._conversation.transcript_size = self._transcripts.size(self.session_id)
         await self._process.start()
@@ -1722,8 +1803,8 @@ class Engine:
             raise TotalsMoved
         self.started = True
 
-    def _stored_heard(self) -> Heard:
-        return (self._transcripts.read(self.session_id) or Transcript()).heard()
+    def _stored_memory(self) -> Memory:
+        return (self._transcripts.read(self.session_id) or Transcript()).memory()
 
     async def _stored_totals(self) -> Totals:
         return await asyncio.to_thread(self._transcripts.totals, self.session_id)
@@ -1953,7 +2034,9 @@ def engine_variables(wall: Wall | None) -> dict[str, str]:
     variables = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()}
     variables |= ENGINE_VARIABLES
     if wall:
-        variables |= absolute_search_paths() | {"CLAUDE_CODE_SHELL": str(SHELL), "BASH_ENV": ""}
+        search_paths = {name: os.environ[name] for name in SEARCH_PATHS if name in os.environ}
+        variables |= without_relative_paths(search_paths)
+        variables |= {"CLAUDE_CODE_SHELL": str(SHELL), "BASH_ENV": ""}
     variables["PATH"] = with_our_python(variables.get("PATH", os.environ.get("PATH")))
     variables["MATPLOTLIBRC"] = chart_style()  # commands get another MPLCONFIGDIR
     if "CLAUDE_CONFIG_DIR" in os.environ:
@@ -2023,20 +2106,21 @@ class Transcript:
                 call = None
         return call
 
-    def heard(self) -> Heard:
-        """A version counts once the model has replied to it, and until a compaction."""
-        heard: Heard = {}
-        unconfirmed: Heard = {}
+    def memory(self) -> Memory:
+        """A reminder counts once the model has replied to it, and until a compaction."""
+        memory = Memory()
+        unanswered: list[str] = []
         for row in self._rows_once():
-            if row.is_compaction:
-                heard = dict.fromkeys(heard, UNKNOWN_VERSION)
             if row.is_compaction or row.question is not None:
-                unconfirmed = {}
-            unconfirmed |= row.versions_sent
-            heard |= dict.fromkeys(row.versions_sent, UNKNOWN_VERSION)
-            if row.is_from_model:
-                heard |= unconfirmed
-        return heard
+                unanswered = []
+            for topic in memory if row.is_compaction else ():
+                memory.doubt(topic)
+            for mark in filter(None, map(VERSION_MARK.match, row.reminders)):
+                memory.doubt(mark["topic"])
+                unanswered.append(mark.string)
+            while row.is_from_model and unanswered:
+                memory.take_in(unanswered.pop(0))
+        return memory
 
     def _rows_once(self) -> Iterator[Row]:
         seen: set[str | None] = set()
@@ -2352,7 +2436,7 @@ class Row:
     deferred_call: Approval | None = None
     totals: Totals | None = None
     api_error: str | None = None
-    versions_sent: Heard = field(default_factory=dict)
+    reminders: tuple[str, ...] = ()
     is_from_model: bool = False
     is_compaction: bool = False
 
@@ -2374,11 +2458,11 @@ def parse_row(raw: dict[str, Any], offset: int) -> Row:
         case {"promptSource": "sdk", "message": {"content": content}}:
             text, *reminders = texts_in(content)
             row.question = text
-            row.versions_sent = versions_in(reminders)
+            row.reminders = tuple(reminders)
             row.workspace = os.fspath(raw["cwd"])
             row.events = [UserMessage(type="user_message", text=text)]
         case {"attachment": {"type": "hook_additional_context", "content": [*reminders]}}:
-            row.versions_sent = versions_in(reminders)
+            row.reminders = tuple(map(str, reminders))
         case {"subtype": "compact_boundary"}:
             row.is_compaction = True
         case {"attachment": {"type": "structured_output", "data": output}}:
@@ -2561,9 +2645,11 @@ class Process:
 
 # --- Temp folders ---
 
+LONGEST_LINE = 64 << 20  # of what a program of the kit prints
+
 
 class TempFolders:
-    """One engine's two temp folders: its own, and that of its commands."""
+    """Two for each engine, or for the catalogue: its own, and that of its commands."""
 
     def __init__(self, config: EngineConfig) -> None:
         name = secrets.token_hex(4)
@@ -2587,6 +2673,23 @@ class TempFolders:
         if self._wall:
             policy = self._bounds.policy(self._bounds.folders_of(session_id), self._for_commands)
             self._wall.state(policy, self._policy_file)
+
+    async def start_reader(self, command: list[str]) -> asyncio.subprocess.Process:
+        """A program of the kit that parses users' files, so it is confined and can change none."""
+        if self._wall:
+            self._wall.state(self._bounds.policy([], self._for_commands), self._policy_file)
+            command = self._wall.launching(command, self._policy_file)
+        ours = {"TMPDIR": str(self._for_commands), "PYTHONPATH": str(KIT)}
+        return await asyncio.create_subprocess_exec(
+            *command,
+            env=without_relative_paths(plain_variables() | ours),
+            cwd=self._bounds.workspace,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            limit=LONGEST_LINE,
+            start_new_session=True,  # Ctrl-C is for the server
+        )
 
     async def create(self) -> None:
         async with asyncio.timeout(START_SECONDS):
@@ -2672,7 +2775,7 @@ class FontCache:
     def _build(self) -> None:
         # With -P and outside the workspace, it imports nothing that a command has written.
         command = [sys.executable, "-P", "-c", "import matplotlib.font_manager"]
-        variables = {name: os.environ[name] for name in plain_variables() if name != "MATPLOTLIBRC"}
+        variables = plain_variables() | {"MATPLOTLIBRC": os.devnull}
         with suppress(OSError), tempfile.TemporaryDirectory(dir=self._folder.parent) as parent:
             draft = os.path.join(parent, "fonts")
             self._has_failed = run(command, variables | {"MPLCONFIGDIR": draft}).returncode != 0
@@ -2714,7 +2817,8 @@ PLAIN_VARIABLES = (
 )  # fmt: skip
 # Those that we or the engine set, and that a command may have too.
 ADDED_VARIABLES = (
-    "PATH", "SHELL", "PYTHONUNBUFFERED", "MATPLOTLIBRC", "CLAUDE_PID", "CLAUDE_CODE_SESSION_ID",
+    "PATH", "SHELL", "TMPDIR", "PYTHONPATH", "PYTHONUNBUFFERED", "MATPLOTLIBRC", "CLAUDE_PID",
+    "CLAUDE_CODE_SESSION_ID",
 )  # fmt: skip
 CREDENTIAL_FILE_VARIABLES = (
     "ANALYST_TOKEN_FILE", "ANTHROPIC_API_KEY_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE",
@@ -2834,8 +2938,8 @@ def has_another_name(path: Path) -> bool:
     return os.path.isfile(path) and path.stat().st_nlink > 1
 
 
-def plain_variables() -> list[str]:
-    return [name for name in os.environ if matches(name, PLAIN_VARIABLES)]
+def plain_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if matches(name, PLAIN_VARIABLES)}
 
 
 def private_paths() -> list[str]:
@@ -2890,6 +2994,10 @@ class Wall(NamedTuple):
         draft = policy_file.with_suffix(f".{secrets.token_hex(4)}")
         draft.write_bytes(self.encoded(policy))
         draft.replace(policy_file)
+
+    def launching(self, command: list[str], policy_file: Path) -> list[str]:
+        launcher = [sys.executable, "-IS", str(LAUNCHER), self.back_end, str(policy_file)]
+        return [*launcher, shlex.join(command)]
 
     def variables(self, policy_file: Path) -> dict[str, str]:
         # The engine quotes what comes before the last " -", and leaves the rest to the shell. So
@@ -2954,12 +3062,13 @@ def entries_of(search_path: str) -> list[str]:
     return value.split(os.pathsep) if value else []
 
 
-def absolute_search_paths() -> dict[str, str]:
+def without_relative_paths(variables: Mapping[str, str]) -> dict[str, str]:
     """The engine works in the workspace, which is where a relative or empty entry would lead."""
     return {
-        name: os.pathsep.join(filter(os.path.isabs, entries_of(name)))
-        for name in SEARCH_PATHS
-        if name in os.environ
+        name: os.pathsep.join(filter(os.path.isabs, value.split(os.pathsep)))
+        if name in SEARCH_PATHS
+        else value
+        for name, value in variables.items()
     }
 
 
@@ -2975,8 +3084,7 @@ def relative_search_paths() -> dict[str, str]:
 def run(
     command: list[str], variables: Mapping[str, str] = os.environ, stdin: bytes = b""
 ) -> subprocess.CompletedProcess[bytes]:
-    absolute = {name: path for name, path in absolute_search_paths().items() if name in variables}
-    env = {**variables, **absolute}
+    env = without_relative_paths(variables)
     return subprocess.run(command, env=env, cwd="/", input=stdin, capture_output=True, check=False)
 
 

@@ -6,8 +6,7 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from service import Scheduler, Settings
-from tests.support.fake_pool import FakePool, question, story
+from tests.support.fake_pool import FakePool, question, scheduler_on, story
 from translator import DEFAULT_START, Approvals, Bounds, CallGuard, Failure, Job, Transcripts, YesOrNo, approval_of
 
 pytestmark = pytest.mark.anyio
@@ -32,7 +31,7 @@ def test_a_calls_first_receipt_stands(transcripts, first, second):
 async def test_a_yes_gets_no_receipt_if_its_turn_cannot_run(transcripts, tmp_path):
     pool = FakePool()
     pool.transcripts, pool.look_up = transcripts, AsyncMock(return_value=WAITING)
-    turns = Scheduler(Settings(workspace=tmp_path / "missing"), pool)
+    turns = scheduler_on(pool, workspace=tmp_path / "missing")
     feed = await turns.begin(question(message=None, session_id=SESSION, approve="deferred"))
     assert (await story(feed)).outcome == "workspace_missing"
     assert turns.approvals.pending(SESSION, WAITING) == CALL

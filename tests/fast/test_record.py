@@ -15,8 +15,8 @@ import claude_agent_sdk as sdk
 import pytest
 
 import service
-from service import Refusal, Scheduler, Settings
-from tests.support.fake_pool import FakePool, question, story
+from service import Refusal
+from tests.support.fake_pool import FakePool, question, scheduler_on, story
 from tests.support.messages import deltas, result, streamed
 from translator import Failure
 
@@ -28,7 +28,7 @@ FULL = OSError(errno.ENOSPC, "No space left on device")
 
 @pytest.fixture
 def replica(tmp_path):
-    return lambda **settings: Scheduler(Settings(workspace=tmp_path, **settings), FakePool())
+    return lambda **settings: scheduler_on(FakePool(), workspace=tmp_path, **settings)
 
 
 async def begun(turns, key=None, **fields):

@@ -6,8 +6,8 @@ from unittest.mock import Mock
 import pytest
 
 import service
-from service import Refusal, Scheduler, Settings
-from tests.support.fake_pool import FakePool, question, story
+from service import Refusal
+from tests.support.fake_pool import FakePool, question, scheduler_on, story
 from tests.support.messages import INIT, deltas, result, streamed
 from translator import STUCK_STEPS, Failure, stuck_unless
 
@@ -21,7 +21,7 @@ def pool():
 
 @pytest.fixture
 def turns(pool, tmp_path):
-    return Scheduler(Settings(workspace=tmp_path, max_concurrency=1), pool)
+    return scheduler_on(pool, workspace=tmp_path, max_concurrency=1)
 
 
 async def test_early_late_and_stalled_readers_get_the_same_events(turns, pool):
@@ -82,7 +82,7 @@ async def test_whatever_the_pool_raises_becomes_the_one_ending(turns, pool, erro
     "place",
     [
         "service.Scheduler.find_problem",
-        "service.Scheduler.context",
+        "service.Notes.text",
         "service.Artifacts.finish",
         "service.RecordWriter.trim_previous_turn",
         "service.RecordWriter.end",

@@ -1,6 +1,7 @@
 """When a conversation is told of the catalogue and the team's notes."""
 
 import json
+import os
 import re
 
 import pytest
@@ -31,7 +32,7 @@ def test_it_is_told_once_and_again_of_each_change_on_any_replica(lab, start):
 
     warm.call("PUT", "/files/returns.csv", b"ticket,refunded\n")
     warm.chat(script(FINE), session_id=session_id)
-    assert topics(lab)[2:] == ["catalogue"] and "ticket,refunded" in told(lab)
+    assert topics(lab)[2:] == ["catalogue"] and "ticket,refunded" in told(lab) and told(lab).count(HEADER) == 1
     (lab.workspace / "ANALYST.md").unlink()
     for server in (warm, cold):
         server.chat(script(FINE), session_id=session_id)
@@ -40,6 +41,36 @@ def test_it_is_told_once_and_again_of_each_change_on_any_replica(lab, start):
     elsewhere = [lab.model_requests()[-1]["system"], warm.call("GET", f"/sessions/{session_id}").json(), warm.log()]
     elsewhere += [path.read_text() for path in lab.home.glob(".claude/analyst-stream/*/*/*")]
     assert HEADER not in json.dumps(elsewhere) and "February" not in json.dumps(elsewhere)
+
+
+def test_an_input_that_differs_only_at_its_end_is_named_behind_a_wall(lab, wall):
+    for month in range(1, 10):
+        put(lab.workspace / f"tills/{month}.csv", "day,takings\n" + "1,100\n" * 4000)
+    server = lab.start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=1, PYTHONPATH=None)
+    session_id = server.chat(script(FINE)).session_id
+    before = (april := lab.workspace / "tills/4.csv").stat()
+    april.write_text(april.read_text()[:-4] + "900\n")
+    os.utime(april, ns=(before.st_atime_ns, before.st_mtime_ns))
+    server.chat(script(FINE, text="Again."), session_id=session_id)
+    assert re.findall(r"tills/.\.csv", told(lab).rpartition("Again.")[2]) == ["tills/4.csv"]
+
+
+def test_the_catalogue_is_made_behind_the_wall_and_its_failure_stops_no_turn(lab, start, wall):
+    program = ["sh", "-c", f"touch made; cat {lab.root}/key; echo $ANTHROPIC_API_KEY; exit 1"]
+    put(lab.root / "key", "hush")
+    server = start(patch={"service.CATALOGUE_PROGRAM": program}, ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+    assert server.chat(script(FINE)).outcome == "complete" and topics(lab) == []
+    said = server.logged("catalogue_failed")[0]["detail"]
+    assert "made" in said and "hush" not in said and "[secret]" not in said and not (lab.workspace / "made").exists()
+
+
+def test_a_question_goes_on_with_what_a_stuck_catalogue_has_said(lab, start):
+    lines = [{"stamps": {"./": 0}}, {"text": "So far.", "entries": {}}]
+    program = ["sh", "-c", "".join(f"echo '{json.dumps(line)}'; " for line in lines) + "exec sleep 99"]
+    server = start(patch={"service.CATALOGUE_PROGRAM": program, "service.CATALOGUE_SECONDS": 0.5})
+    assert server.chat(script(FINE)).outcome == "complete" and "So far." in told(lab)
+    server.stop()
+    assert not lab.processes()
 
 
 def test_it_is_told_again_if_the_model_never_replied(lab, start):

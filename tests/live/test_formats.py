@@ -58,10 +58,11 @@ def test_a_format_3_conversation_keeps_its_endings_its_key_and_its_approvals(lab
     assert (lab.workspace / "notes.txt").read_text() == "two\n"
 
 
-def test_a_format_4_conversation_remembers_what_it_was_told(lab, start):
+def test_a_format_4_conversation_is_told_afresh_once(lab, start):
     session_id, server = plant(lab.root, "format4.jsonl").stem, start(ANALYST_WARM_ENGINES=0)
     (lab.workspace / "ANALYST.md").write_text("The year starts in February.")
     assert (server.history(session_id).questions, server.history(session_id).outcomes) == (["Hello."], ["complete"])
-    server.chat(script({"text": "Fine."}), session_id=session_id)
+    for _ in range(2):
+        server.chat(script({"text": "Fine."}), session_id=session_id)
     told = str(lab.model_requests()[-1]["messages"])
-    assert (told.count("starts in February"), told.count("The catalogue, version")) == (1, 2)
+    assert (told.count("starts in February"), told.count("The catalogue, version")) == (2, 2)

@@ -4,7 +4,7 @@ import asyncio
 import json
 from unittest.mock import Mock
 
-from service import Question
+from service import Catalogue, Question, Scheduler, Settings
 from tests.support.grammar import Story
 from translator import Transcript, Transcripts
 
@@ -36,6 +36,12 @@ class FakePool:
                 job.emit(event)
         if translation.failure:
             raise translation.failure
+
+
+def scheduler_on(pool, **settings):
+    settings = Settings(**settings)
+    config = Mock(bounds=settings.bounds, workspace=settings.workspace)
+    return Scheduler(settings, pool, Catalogue(config, is_wanted=False))
 
 
 def question(key=None, **fields):

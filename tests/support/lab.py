@@ -68,7 +68,11 @@ class Server(Client):
         return [line["outcome"] for line in self.logged("turn")]
 
     def engines(self):
-        return {child.pid for child in psutil.Process(self.process.pid).children()}
+        found = set()
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found |= {child.pid} if child.name() == "claude" else set()
+        return found
 
     def sees(self, path):
         """That path in the server's own view of the disks."""
