@@ -1221,6 +1221,7 @@ VERSION_MARK = re.compile(
     r"(?P<is_whole>in place)?"
 )
 HEADING = re.compile(r'^("(?:[^"\\\n]|\\.)*").*', re.MULTILINE)  # an entry's name, and first line
+REPLACING = "These entries replace any of the same name:\n"
 GONE = " is gone from this list."
 MAX_CHANGES_CHARS = 7700
 MAX_NAMES_CHARS = 1500
@@ -1293,7 +1294,7 @@ def news_for(heard: Heard, briefing: Briefing) -> str:
     if heard.version and briefing.entries:
         entries = "\n".join(changed_entries(heard, briefing, changed))
         if (alert or entries) and len(entries) <= MAX_CHANGES_CHARS:
-            return f"has changed. {alert}Entries below replace any of the same name.\n{entries}"
+            return f"has changed. {alert}{entries and REPLACING}{entries}"
         if heard.as_of and not alert:
             alert = "Some inputs may have been removed or replaced. "
     body = briefing.text or "Withdrawn: do not rely on the earlier one."

@@ -28,7 +28,7 @@ def resumed(*events):
     ("now", "said", "unsaid"),
     [
         (catalogue(a=4, b=2, member=3), ['changed: "a".', "rows of a"], ['"b"', "member"]),
-        (catalogue(a=1, b=2, member=4), ['changed: "member".'], ["rows of"]),
+        (catalogue(a=1, b=2, member=4), ['changed: "member".'], ["rows of", "entries"]),
         (catalogue(a=1, b=2, c=4, member=3), ['changed: "c".', "rows of c"], ['"a"']),
         (catalogue(a=1, c=1, member=3), ['"b" is gone', "rows of c"], ['"a"']),
         (catalogue(a=2, b=2, member=3), ["removed or replaced", "Heading."], []),
