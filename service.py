@@ -174,7 +174,7 @@ def parts_of(request: Request) -> Parts:
 # Those of this system, the stronger first.
 WALLS = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
 SANDBOX_CHOICES = ("auto", "on", "bubblewrap", "landlock", "seatbelt", "off")
-SECRETS_FROM_FILES = ("ANALYST_TOKEN", "ANTHROPIC_API_KEY")
+SECRET_SETTINGS = ("token",)  # each can be given in a file
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 # A parser's ValueError finishes a sentence that begins with the setting's name.
 Parser = Callable[[str], object]
@@ -311,16 +311,12 @@ class Settings:
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> Settings:
-        """Exits, with one line that names the variable, if a value is bad."""
         texts: dict[str, Any] = {
             each.name: environ[variable_for(each.name)]
             for each in fields(cls)
             if variable_for(each.name) in environ
         }
-        try:
-            return cls(**texts)
-        except ValueError as error:
-            sys.exit(str(error))
+        return cls(**texts | secrets_in_files(environ))
 
     @property
     def bounds(self) -> Bounds:
@@ -331,28 +327,28 @@ class Settings:
         return self.token is None and not self.allow_anonymous
 
 
-def load_secret_files() -> None:
-    """Put each secret that is given as a file in the environment, where the engine looks."""
-    for name in SECRETS_FROM_FILES:
-        if f"{name}_FILE" in os.environ:
-            # An empty one gives way to the other.
-            given = {os.environ.get(name, "").strip(), secret_in_file(f"{name}_FILE")} - {""}
-            if len(given) > 1:
-                sys.exit(f"{name} and {name}_FILE differ. Set only one.")
-            if not given and name == "ANALYST_TOKEN":
-                sys.exit(f"{name}_FILE gives an empty token. Give it a value, or unset it.")
-            os.environ[name] = "".join(given)
+def secrets_in_files(environ: Mapping[str, str]) -> dict[str, Any]:
+    secrets = {name: secret_for(variable_for(name), environ) for name in SECRET_SETTINGS}
+    if secrets["token"] == "":
+        raise ValueError("ANALYST_TOKEN_FILE gives an empty token. Give it a value, or unset it.")
+    return {name: secret for name, secret in secrets.items() if secret is not None}
 
 
-def secret_in_file(variable: str) -> str:
-    path = os.environ[variable]
+def secret_for(variable: str, environ: Mapping[str, str]) -> str | None:
+    """None unless its _FILE is set. If the file or the variable is empty, the other counts."""
+    path = environ.get(f"{variable}_FILE")
+    if path is None:
+        return None
     try:
         secret = path and Path(path).read_text("utf-8-sig").strip()
-        return secret and parse_token(secret)
+        given = {secret and parse_token(secret), environ.get(variable, "").strip()} - {""}
     except OSError as error:
-        sys.exit(f"{variable} cannot be read: {error.strerror}: {path}")
+        raise ValueError(f"{variable}_FILE cannot be read: {error.strerror}: {path}") from None
     except ValueError:
-        sys.exit(f"{variable} must hold one line of printable ASCII: {path}")
+        raise ValueError(f"{variable}_FILE must hold one line of printable ASCII: {path}") from None
+    if len(given) > 1:
+        raise ValueError(f"{variable} and {variable}_FILE differ. Set only one.")
+    return "".join(given)
 
 
 # --- Refusals ---
@@ -2545,6 +2541,7 @@ def last_line(file: BinaryIO) -> bytes:
 SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
 MAX_NAME_BYTES = 255
 MAX_FOLDER_DEPTH = 500  # `rmtree` takes a frame of the stack and a descriptor for each level
+CROSSED = "An upload and the deletion of its folder crossed. See what is there, and try again."
 FOLDER_BUSY = "Another upload or deletion is holding that folder. Try again shortly."
 ABANDONED_SECONDS = 120  # a live upload, on any replica, writes to its draft more often
 Visit = Callable[[os.DirEntry[str], str], None]  # given each file, and its path
@@ -2672,9 +2669,10 @@ class Workspace:
         draft = f".upload-{uuid.uuid4().hex}"
         # Missing folders are made only at the swap, so that a failed upload leaves none.
         nearest = next(each for each in path.parents if (self._root / each).exists())
-        with self.opened(nearest) as draft_folder:
+        with refusing_if_crossed(), self.opened(nearest) as draft_folder:
             try:
                 written = await write_new_file(draft_folder, draft, self._mode(path), chunks)
+                os.stat(draft, dir_fd=draft_folder)  # if its folder was deleted, make no new one
                 self._expect(str(path), written)
                 with self.opened(path.parent, create=True) as parent:
                     await take_lock(parent, FOLDER_BUSY)  # the check and the swap are one step
@@ -2695,8 +2693,9 @@ class Workspace:
         def unlink() -> None:
             check(self._version(path))
             if is_folder:
-                check_depth(self._root / path)
-                shutil.rmtree(path.name, dir_fd=parent)
+                with refusing_if_crossed():
+                    check_depth(self._root / path)
+                    shutil.rmtree(path.name, dir_fd=parent)
             else:
                 os.unlink(path.name, dir_fd=parent)
 
@@ -2783,6 +2782,16 @@ class Workspace:
                             visit(entry, path)
                     elif not (entry.name.startswith(".") or (skip and skip.match(f"{path}/"))):
                         folders.append(f"{path}/")
+
+
+@contextmanager
+def refusing_if_crossed() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+            raise
+        raise Refusal("changed", CROSSED, status=409) from None
 
 
 @contextmanager
@@ -3169,14 +3178,12 @@ def log_bug(error: BaseException) -> None:
 
 
 class JsonLines(logging.Formatter):
-    """One JSON object a line, with the environment's secrets blotted out."""
+    """One JSON object a line, with the environment's secrets and those given blotted out."""
 
-    def __init__(self) -> None:
-        self._secrets = [
-            value.strip()
-            for name, value in os.environ.items()
-            if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET
-        ]
+    def __init__(self, *given: str | None) -> None:
+        named = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
+        secrets = filter(None, (*named, *given))
+        self._secrets = [each.strip() for each in secrets if len(each) >= SHORTEST_SECRET]
 
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": rfc3339(record.created), "level": record.levelname.lower()}
@@ -3216,14 +3223,14 @@ class LogLimit(logging.Filter):
         return kind == "turn" or self._counts[kind] <= LOG_LIMIT_LINES
 
 
-def start_logging() -> None:
+def start_logging(*secrets: str | None) -> None:
+    """Only our own logger, since the others belong to whichever program this is a part of."""
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonLines())
+    handler.setFormatter(JsonLines(*secrets))
     handler.addFilter(LogLimit())
-    for logger in (log, logging.getLogger(SDK_NAME), logging.getLogger("asyncio")):
-        logger.handlers = [handler]
-        logger.propagate = False
-        logger.setLevel(logging.INFO if logger is log else logging.WARNING)
+    log.handlers = [handler]
+    log.propagate = False
+    log.setLevel(logging.INFO)
 
 
 def warn_of_likely_mistakes(settings: Settings, scheduler: Scheduler) -> None:
@@ -3284,15 +3291,14 @@ def choose_wall(settings: Settings) -> Wall | None:
         return None
     if way := way_round_the_wall(settings.workspace):
         cure = "Move one of the two. A relative PYTHONPATH, such as lib, reaches commands only."
-        sys.exit(f"{way}, so what a command writes could run with no wall. {cure}")
+        raise ValueError(f"{way}, so what a command writes could run with no wall. {cure}")
     names = WALLS if settings.sandbox in ("auto", "on") else [settings.sandbox]
     try:
         return Wall.first_that_stands(names, settings.bounds)
     except NoWall as reason:
-        cure = "To run commands with no wall, and all that the server may do, set"
-        sys.exit(
-            f"ANALYST_SANDBOX is {settings.sandbox}, but {reason}. {cure} ANALYST_SANDBOX=off."
-        )
+        cause = f"ANALYST_SANDBOX is {settings.sandbox}, but {reason}."
+        cure = "To let commands do all that the server can, set ANALYST_SANDBOX=off."
+        raise ValueError(f"{cause} {cure}") from None
 
 
 def engine_config(settings: Settings) -> EngineConfig:
@@ -3304,6 +3310,7 @@ def engine_config(settings: Settings) -> EngineConfig:
         max_steps=settings.max_steps,
         max_budget_usd=settings.max_budget_usd,
         wall=choose_wall(settings),
+        api_key=secret_for("ANTHROPIC_API_KEY", os.environ),
     )
 
 
@@ -3337,8 +3344,11 @@ async def serving(scheduler: Scheduler, connections: Connections) -> AsyncIterat
 
 
 def create_app(settings: Settings) -> Starlette:
-    start_logging()
+    """A bad setting, or a machine on which no wall stands, is a `ValueError`."""
+    from_files = secrets_in_files(os.environ).items()
+    settings = replace(settings, **{name: getattr(settings, name) or s for name, s in from_files})
     config = engine_config(settings)
+    start_logging(settings.token, config.api_key)
     connections = Connections()
 
     @asynccontextmanager
@@ -3374,6 +3384,23 @@ def create_app(settings: Settings) -> Starlette:
     return app
 
 
+def standalone_app(environ: Mapping[str, str], host: str = "127.0.0.1") -> Starlette:
+    """For a process that is ours alone. It exits with one line if a setting is bad."""
+    try:
+        settings = Settings.read(environ)
+        if settings.local_only and not is_loopback(host):
+            danger = "anyone who can reach it could run commands here"
+            raise ValueError(f"Refusing to listen on {host}: {danger}. {OPEN_UP}")
+        app = create_app(settings)
+    except ValueError as error:
+        sys.exit(str(error))
+    for library in map(logging.getLogger, (SDK_NAME, "asyncio")):
+        library.handlers = log.handlers
+        library.propagate = False
+        library.setLevel(logging.WARNING)
+    return app
+
+
 app: Starlette
 
 
@@ -3382,8 +3409,7 @@ def __getattr__(name: str) -> Starlette:
     if name != "app":
         raise AttributeError(name)
     global app
-    load_secret_files()
-    app = create_app(Settings.read(os.environ))
+    app = standalone_app(os.environ)
     return app
 
 
@@ -3410,16 +3436,11 @@ def parse_flags() -> argparse.Namespace:
 
 def main() -> None:
     flags = parse_flags()
-    load_secret_files()
     variables = dict(os.environ)
     if flags.workspace is not None:
         variables["ANALYST_WORKSPACE"] = flags.workspace
-    settings = Settings.read(variables)
-    if settings.local_only and not is_loopback(flags.host):
-        danger = "anyone who can reach it could run commands here"
-        sys.exit(f"Refusing to listen on {flags.host}: {danger}. {OPEN_UP}")
     # One worker whatever WEB_CONCURRENCY says, since slots and engines belong to a process.
-    uvicorn.run(create_app(settings), host=flags.host, port=flags.port, workers=1)
+    uvicorn.run(standalone_app(variables, flags.host), host=flags.host, port=flags.port, workers=1)
 
 
 if __name__ == "__main__":

@@ -1337,14 +1337,14 @@ def added_context(hook_event: Any, text: str) -> sdk.HookJSONOutput:
     return {"hookSpecificOutput": {"hookEventName": hook_event, "additionalContext": text}}
 
 
-async def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
+def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
     blocks = [{"type": "text", "text": text} for text in texts]
-    yield {
-        "type": "user",
-        "message": {"role": "user", "content": blocks},
-        # Without this, "/clear" runs as a command, and "@path" sends that file to the model.
-        "client_composed": True,
-    }
+    # Without this, "/clear" runs as a command, and "@path" sends that file to the model.
+    return as_message(blocks, client_composed=True)
+
+
+async def as_message(content: object, **more: object) -> AsyncIterator[dict[str, Any]]:
+    yield {"type": "user", "message": {"role": "user", "content": content}, **more}
 
 
 # --- The pool ---
@@ -1417,7 +1417,7 @@ class Pool:
                 self._fonts.build_if_missing()
             reusable = engine.reusable()
             return True
-        except TotalsMoved:
+        except LeftBehind:
             engine.abandon()
             return False
         except ENGINE_ERRORS as error:
@@ -1600,10 +1600,13 @@ class Pool:
             if not engine.started:
                 await self._start(engine)
             await engine.clear()  # a new one too, or its first turn would pay for loading code
+        except LeftBehind:
+            self._retire(engine)
         except BaseException:
             self._retire(engine)
             raise
-        self._make_idle(engine)
+        else:
+            self._make_idle(engine)
 
 
 # --- One engine ---
@@ -1618,11 +1621,8 @@ class EngineError(Exception):
     """The engine misbehaved in a way that the SDK does not notice."""
 
 
-class TotalsMoved(Exception):
-    """Another replica's engine left the conversation, and wrote its totals, as this one started.
-
-    Nothing says which totals this one counts on from, so it could bill a turn for them all.
-    """
+class LeftBehind(Exception):
+    """Another engine has written to this one's conversation, so this one is of no more use."""
 
 
 # A timeout is an OSError too. Any other exception is a bug of ours.
@@ -1793,26 +1793,31 @@ class Engine:
         raise Failure.not_stored()
 
     async def start(self) -> None:
-        if self._guard.awaits_approved_call:
-            await asyncio.to_thread(self._transcripts.bring_forward, self.session_id)
         if not self.blank:
-            self._conversation.memory = await asyncio.to_thread(self._stored_memory)
-            self._conversation.totals = await self._stored_totals()
-            self._conversation.transcript_size = self._transcripts.size(self.session_id)
+            await asyncio.to_thread(self._prepare_to_resume)
         await self._process.start()
         if not self.blank and await self._stored_totals() != self._conversation.totals:
-            raise TotalsMoved
+            raise LeftBehind  # nothing says which totals it counts on from
         self.started = True
 
-    def _stored_memory(self) -> Memory:
-        return (self._transcripts.read(self.session_id) or Transcript()).memory()
+    def _prepare_to_resume(self) -> None:
+        self._conversation.totals = self._transcripts.totals(self.session_id)
+        transcript = self._transcripts.read(self.session_id) or Transcript()
+        self._transcripts.point_to_end(self.session_id, transcript)
+        if self._guard.awaits_approved_call:
+            self._transcripts.bring_forward(self.session_id)
+        self._conversation.memory = transcript.memory()
+        self._conversation.transcript_size = self._transcripts.size(self.session_id)
 
     async def _stored_totals(self) -> Totals:
         return await asyncio.to_thread(self._transcripts.totals, self.session_id)
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
+        if self._is_left_behind():
+            raise LeftBehind
         old_id = self.session_id
+        command_id = str(uuid.uuid4())
 
         def on_message(message: sdk.Message) -> None:
             if isinstance(message, sdk.ResultMessage) and message.session_id != old_id:
@@ -1822,18 +1827,20 @@ class Engine:
         # If this is cancelled, `close` must still learn the new id, to delete its empty transcript.
         self._on_last_message = on_message
         async with asyncio.timeout(STUCK_SECONDS):
-            await self._process.client.query("/clear")
+            await self._process.client.query(as_message("/clear", uuid=command_id))
             async for message in self._process.client.receive_response():
                 on_message(message)
-        self._on_last_message = None
-        if self.session_id == old_id:
-            raise EngineError("It did not leave its conversation.")
+            self._on_last_message = None
+            if self.session_id == old_id:
+                raise EngineError("It did not leave its conversation.")
+            await self._process.forget(command_id)  # or the model would be told of it
         await self._process.temp_folders.empty_for_commands()
 
     async def close(self) -> None:
         self._guard.end()
         # One that awaits an approved call has no turn to interrupt yet, and would begin a paid one.
-        await self._process.close(self._on_last_message, kill=self._guard.awaits_approved_call)
+        kill = self._guard.awaits_approved_call or self._is_left_behind()
+        await self._process.close(self._on_last_message, kill=kill)
         self._tidy()
 
     def abandon(self) -> None:
@@ -1860,6 +1867,11 @@ class Engine:
         """Whether it can still run commands, in the folder that is now at the workspace's path."""
         same_workspace = self._workspace_identity == folder_identity(self._config.workspace)
         return same_workspace and self._process.fit()
+
+    def _is_left_behind(self) -> bool:
+        """As it left, it would write that the conversation ends where it last saw it."""
+        is_at_rest = self._on_last_message is None and self._conversation.transcript_size
+        return bool(is_at_rest) and not self.up_to_date()
 
     def up_to_date(self) -> bool:
         """An engine does not see the turns that another replica adds to its conversation."""
@@ -1988,6 +2000,7 @@ class EngineConfig:
     max_steps: int
     max_budget_usd: float
     wall: Wall | None
+    api_key: str | None = field(repr=False)
 
     @property
     def workspace(self) -> Path:
@@ -2027,14 +2040,16 @@ def engine_options(
         output_format=start.schema and {"type": "json_schema", "schema": start.schema},
         include_partial_messages=True,
         max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
-        env=engine_variables(config.wall) | temp_folders.variables() | guard.variables(),
+        env=engine_variables(config) | temp_folders.variables() | guard.variables(),
     )
 
 
-def engine_variables(wall: Wall | None) -> dict[str, str]:
+def engine_variables(config: EngineConfig) -> dict[str, str]:
     variables = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()}
     variables |= ENGINE_VARIABLES
-    if wall:
+    if config.api_key is not None:
+        variables["ANTHROPIC_API_KEY"] = config.api_key
+    if config.wall:
         search_paths = {name: os.environ[name] for name in SEARCH_PATHS if name in os.environ}
         variables |= without_relative_paths(search_paths)
         variables |= {"CLAUDE_CODE_SHELL": str(SHELL), "BASH_ENV": ""}
@@ -2106,6 +2121,10 @@ class Transcript:
             elif row.question is not None or (call and call["tool_id"] in row.returned_calls):
                 call = None
         return call
+
+    @property
+    def last_row_id(self) -> str | None:
+        return next((row.id for row in reversed([*self._rows_once()]) if row.id), None)
 
     def memory(self) -> Memory:
         """A reminder counts once the model has replied to it, and until a compaction."""
@@ -2193,6 +2212,21 @@ class Transcripts:
                 totals = row.totals or totals
         return totals
 
+    def point_to_end(self, session_id: str, transcript: Transcript) -> None:
+        """An engine resumes from the row that the last one to leave has named.
+
+        If a signal ended one that had been left behind, that is not the last row.
+        """
+        end = transcript.last_row_id
+        if end is None:
+            return
+        with self._path(session_id).open("a+b") as file:
+            file.seek(0)
+            pointers = list(rows_in(file, b'"last-prompt"'))
+            if pointers and pointers[-1].points_to != end:
+                pointer = {"type": "last-prompt", "leafUuid": end, "sessionId": session_id}
+                append_line(file, json.dumps(pointer, separators=(",", ":")).encode() + b"\n")
+
     def bring_forward(self, session_id: str) -> None:
         """Repeat the deferred call's line, if later lines have buried it.
 
@@ -2209,7 +2243,7 @@ class Transcripts:
                     bytes_from_its_start = 0
                 bytes_from_its_start += len(line)
             if bytes_from_its_start > RECENT_BYTES and line != deferring_line:
-                file.write(deferring_line if line.endswith(b"\n") else b"\n" + deferring_line)
+                append_line(file, deferring_line)
 
     def newest(self, count: int, unsaved: list[Summary]) -> list[Summary]:
         """`unsaved` stand in for conversations so new that the engine has not yet written them."""
@@ -2342,6 +2376,12 @@ class Transcripts:
         return folders_named_for(self._workspace, config_dir() / "projects")
 
 
+def append_line(file: BinaryIO, line: bytes) -> None:
+    """A killed engine can leave half a line."""
+    file.seek(-1, os.SEEK_END)
+    file.write(line if file.read() == b"\n" else b"\n" + line)
+
+
 def write_a_probe(folder: Path) -> None:
     """In that folder, or else where it would be made."""
     nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
@@ -2436,6 +2476,7 @@ class Row:
     returned_calls: tuple[str, ...] = ()
     deferred_call: Approval | None = None
     totals: Totals | None = None
+    points_to: str | None = None  # the row that the conversation is to go on from
     api_error: str | None = None
     reminders: tuple[str, ...] = ()
     is_from_model: bool = False
@@ -2478,6 +2519,8 @@ def parse_row(raw: dict[str, Any], offset: int) -> Row:
             row.returned_calls = tuple(
                 each["tool_use_id"] for each in blocks if "tool_use_id" in each
             )
+        case {"type": "last-prompt"}:
+            row.points_to = as_id(raw.get("leafUuid"))
         case {"type": "cost-state"}:
             row.totals = parse_totals(raw)
         case {"subtype": "api_error"}:
@@ -2581,6 +2624,17 @@ class Process:
                 fcntl.fcntl(end, fcntl.F_SETOWN, pid)
                 fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGTERM)  # on which it ends its command
                 fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    async def forget(self, message_id: str | None) -> None:
+        """Take back that message, and then each that is left. The SDK has no call for this."""
+        assert self.client._query
+        while message_id:
+            request = {"subtype": "rewind_conversation", "target_message_uuid": message_id}
+            try:
+                reply = await self.client._query._send_control_request(request)
+            except Exception as error:  # the SDK gives it no type
+                raise EngineError(f"It did not rewind: {error}") from None
+            message_id = next(iter(reply.get("lastKeptUuids", [])), None)
 
     async def close(self, on_message: Callable[[sdk.Message], None] | None, *, kill: bool) -> None:
         """`on_message` is given if it may be in a turn, and gets what it says as it is stopped."""

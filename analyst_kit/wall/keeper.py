@@ -5,6 +5,7 @@ import sys
 
 from .libc import prctl
 from .policy import Policy
+from .room import OVERRUN, Room
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,12 +36,17 @@ def keep(policy: Policy, start: "Callable[[], int]") -> None:
     os.setsid()
     if ON_LINUX:  # without this, `nohup` and `setsid` leave orphans where they cannot be found
         prctl(PR_SET_CHILD_SUBREAPER, 1)
+    room = Room(policy.write)
+    room.limit_each_file()
     command = start()
     signal.setitimer(signal.ITIMER_REAL, LOOK_SECONDS, LOOK_SECONDS)
     status = None
     while status is None and signal.sigwait(awaited) != signal.SIGTERM:
         status = reap().get(command)
         if os.getppid() != launcher:  # only Linux sends a signal for that
+            break
+        if status is None and room.is_overrun():
+            os.write(2, OVERRUN.encode())
             break
     kill(-command)
     kill_descendants()

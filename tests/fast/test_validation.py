@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from service import FIELDS, Question, Refusal, Settings, frame, load_secret_files
+from service import FIELDS, Question, Refusal, Settings, frame, secret_for
 
 any_text = st.text(st.characters(exclude_categories=()))
 scalars = st.none() | st.booleans() | st.floats() | st.integers() | any_text | st.uuids().map(str)
@@ -130,13 +130,13 @@ def test_settings_are_read_as_people_type_them():
 )
 def test_a_bad_setting_stops_the_start_with_one_line_that_names_it(assignment):
     name, value = f"ANALYST_{assignment}".split("=")
-    with pytest.raises(SystemExit, match=rf"^{name}\b.*$"):
+    with pytest.raises(ValueError, match=rf"^{name}\b.*$"):
         Settings.read({name: value})
 
 
 @given(st.sampled_from(list(Settings.__dataclass_fields__)), st.text(st.characters(codec="utf-8", min_codepoint=1)))
 def test_no_setting_gives_a_traceback(name, value):
-    with suppress(SystemExit):
+    with suppress(ValueError):
         assert isinstance(Settings.read({f"ANALYST_{name.upper()}": value}), Settings)
 
 
@@ -197,26 +197,23 @@ def test_settings_made_in_code_are_tidied_as_variables_are():
         (b"hush", "another", "differ"),
     ],
 )
-def test_a_bad_secret_file_stops_the_start_and_is_not_shown(tmp_path, monkeypatch, content, variable, words):
+def test_a_bad_secret_file_stops_the_start_and_is_not_shown(tmp_path, content, variable, words):
     if content is not None:
         (tmp_path / "token").write_bytes(content)
     variables = {"ANALYST_TOKEN_FILE": str(tmp_path / "token")} | (
         {"ANALYST_TOKEN": variable} if variable is not None else {}
     )
-    monkeypatch.setattr("os.environ", variables)
-    with pytest.raises(SystemExit, match=f"ANALYST_TOKEN_FILE.*{words}") as refusal:
-        load_secret_files()
+    with pytest.raises(ValueError, match=f"ANALYST_TOKEN_FILE.*{words}") as refusal:
+        Settings.read(variables)
     assert "hush" not in str(refusal.value).replace(str(tmp_path), "")
 
 
 @pytest.mark.parametrize("name", ["ANALYST_TOKEN", "ANTHROPIC_API_KEY"])
 @pytest.mark.parametrize(("variable", "content"), [("", "hush\n"), ("hush", "\n"), ("hush", None)])
-def test_an_empty_secret_gives_way_to_the_other(tmp_path, monkeypatch, name, variable, content):
+def test_an_empty_secret_gives_way_to_the_other(tmp_path, name, variable, content):
     (tmp_path / "secret").write_text(content or "")
     variables = {name: variable, f"{name}_FILE": str(tmp_path / "secret") if content else ""}
-    monkeypatch.setattr("os.environ", variables)
-    load_secret_files()
-    assert variables[name] == "hush"
+    assert secret_for(name, variables) == "hush"
 
 
 def test_settings_do_not_show_the_token():

@@ -79,3 +79,27 @@ async def test_a_turn_looks_only_where_it_may_write(tmp_path, monkeypatch):
     monkeypatch.setattr("os.scandir", scandir := Mock(wraps=os.scandir))
     await artifacts_of(Workspace(tmp_path), [], writable="team/reports:linked").begin("id")
     assert [call.args[0] for call in scandir.call_args_list] == [tmp_path / "out/id", tmp_path / "team/reports"]
+
+
+@pytest.mark.anyio
+async def test_an_upload_whose_folder_is_deleted_meanwhile_is_a_conflict(tmp_path):
+    (tmp_path / "in").mkdir()
+    workspace = Workspace(tmp_path)
+
+    async def chunks():
+        yield b"a,b"
+        await workspace.remove("in", True, lambda _: None)
+
+    with pytest.raises(service.Refusal) as refused:
+        await workspace.upload(Path("in/a.csv"), chunks(), lambda _: None)
+    assert (refused.value.status, os.listdir(tmp_path)) == (409, [])
+
+
+@pytest.mark.anyio
+async def test_so_is_a_deletion_whose_folder_gains_a_file(tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    rmdir = os.rmdir
+    monkeypatch.setattr("os.rmdir", lambda *path, **at: (tmp_path / "in/new").touch() or rmdir(*path, **at))
+    with pytest.raises(service.Refusal) as refused:
+        await Workspace(tmp_path).remove("in", True, lambda _: None)
+    assert refused.value.status == 409 and (tmp_path / "in/new").exists()

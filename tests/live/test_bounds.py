@@ -1,6 +1,7 @@
 """With default settings, the agent can lose nothing of yours and read no secret."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -135,3 +136,22 @@ def test_a_writable_folder_must_be_a_plain_one_of_the_workspace(lab):
         assert lab.refusal_to_start(ANALYST_WRITABLE=bad).startswith("ANALYST_WRITABLE")
     (lab.workspace / "linked").symlink_to(lab.home)
     assert lab.start(ANALYST_WRITABLE="linked:plain", ANALYST_WARM_ENGINES=0).logged("writable_link")
+
+
+@pytest.mark.parametrize(
+    "runaway",
+    ["yes > $TMPDIR/big", "yes > ${OUT}/big", "cd ${OUT}; for ((n=0;;n++)); do head -c 99999 /dev/zero > $n; done"],
+    ids=["draft", "result", "many files"],
+)
+def test_a_command_that_writes_without_end_fails_and_stops_nobody_else(lab, wall, runaway):
+    volume = lab.root / "volume"
+    volume.mkdir()
+    command = lab.after_mount(f"mount -t tmpfs -o size=60m none {volume} && mkdir {volume}/work {volume}/temp")
+    places = {"ANALYST_WORKSPACE": volume / "work", "TMPDIR": volume / "temp", "CLAUDE_CONFIG_DIR": volume / "store"}
+    server = lab.start(
+        command=command or pytest.skip("no mounts"), ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=1, **places
+    )
+    story = server.chat(script(tool("Bash", command=runaway, timeout=20_000)))
+    assert re.search("File size limit|half of the disk", story.results[0]) and story.outcome == "complete"
+    assert server.chat(script(bash("echo alive > ${OUT}/a; cat ${OUT}/a"))).results == ["alive"]
+    assert server.health()["problem"] is None

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shlex
 import signal
 import subprocess
@@ -16,7 +17,7 @@ from tests.demo.answers import QUESTIONS
 from tests.support.client import Client
 from tests.support.lab import eventually, free_port
 from tests.support.manual import program
-from tests.support.offline import BIN
+from tests.support.offline import BIN, PROJECT
 from tests.support.offline_model import bash, script
 from tests.tools.load import locust
 
@@ -69,21 +70,36 @@ def test_locust_counts_an_error_ending_as_a_failure_and_a_503_apart(lab, start):
     assert done.returncode == 1 and b"model_error" in done.stderr
 
 
-def test_the_app_starts_twice_under_a_test_client_and_leaves_signals_to_other_servers(lab):
-    code = f"""
-import asyncio, signal, service
-from starlette.testclient import TestClient
-for _ in range(2):
-    with TestClient(service.app) as client:
-        print(client.post("/chat", json={{"message": {script({"text": "Fine."})!r}, "stream": False}}).json()["reply"])
-        client.post("/chat", json={{"message": {script(bash("sleep 99"))!r}, "stream": False, "detach": True}})
+def test_a_host_program_keeps_its_logging_and_signals_and_can_use_the_docs_test_client(lab):
+    (lab.root / "key").write_text("offline-key-in-a-file\n")
+    recipe = re.search(r"```python\n(.*TestClient.*?)```", (PROJECT / "docs/deploy.md").read_text(), re.DOTALL)[1]
+    code = f"""{recipe}
+import asyncio, logging, os, signal
+with client:  # a second start
+    look = {script(bash("echo $ANTHROPIC_API_KEY"))!r}
+    print("offline-key-in-a-file" in client.post("/chat", json={{"message": look}}).text)
+    client.post("/chat", json={{"message": {script(bash("sleep 99"))!r}, "stream": False, "detach": True}})
 async def another_server():
-    async with service.app.router.lifespan_context(service.app):
+    async with app.router.lifespan_context(app):
         print(signal.getsignal(signal.SIGTERM).name)
-asyncio.run(another_server())"""
-    env = lab.environment(ANALYST_ALLOW_ANONYMOUS="true", ANALYST_SHUTDOWN_SECONDS=0, ANALYST_WARM_ENGINES=1)
-    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=60)
-    assert done.stdout == "Fine.\nFine.\nSIG_DFL\n" and done.stderr.count('"outcome": "shutting_down"') == 2
+asyncio.run(another_server())
+print([logging.getLogger(name).handlers for name in ("", "asyncio", "claude_agent_sdk")])
+for variables in ({{"ANALYST_TOKEN_FILE": "missing"}}, {{"ANALYST_TOKEN_FILE": "key", "PATH": "workspace"}}):
+    os.environ.update(variables)
+    try:
+        create_app(Settings(workspace="workspace"))
+    except ValueError as error:
+        print(str(error).split()[0])
+print(TestClient(create_app(Settings(sandbox="off"))).get("/files").status_code)"""
+    code = code.replace(
+        'Settings(workspace="workspace")', 'Settings(sandbox="off", shutdown_seconds=0, warm_engines=1)', 1
+    )
+    env = lab.environment(ANTHROPIC_API_KEY=None, ANTHROPIC_API_KEY_FILE=lab.root / "key")
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=env, cwd=lab.root, capture_output=True, text=True, timeout=60
+    )
+    assert done.stdout == "True\nSIG_DFL\n[[], [], []]\nANALYST_TOKEN_FILE\nPATH\n401\n", done.stderr
+    assert done.stderr.count('"outcome": "shutting_down"') == 1
     eventually(lambda: not lab.processes())
 
 

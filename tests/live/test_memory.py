@@ -1,6 +1,7 @@
 """Conversations: what they remember, what they cost, and whose they are."""
 
 import os
+import re
 import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.lab import eventually
-from tests.support.offline_model import CALL_COST, bash, script
+from tests.support.offline_model import CALL_COST, TOO_LONG, bash, script
 
 
 def say(server, words, session_id=None):
@@ -59,6 +60,47 @@ def test_two_replicas_take_turns_with_none_missing(start, warm):
         assert prompts == words[: index + 1]
 
 
+def approve_elsewhere(home, away):
+    asked = home.chat(script(bash("true"), text="a"), mode="approve")
+    away.yes(asked).story()
+    return asked.session_id
+
+
+def compact_elsewhere(home, away):
+    session_id, _ = say(home, "a")
+    say(away, "a", session_id)
+    assert away.chat(script({"text": "So.", "tries": [TOO_LONG]}), session_id=session_id).of("compacting")
+    return session_id
+
+
+@pytest.mark.parametrize("move_on", [approve_elsewhere, compact_elsewhere])
+@pytest.mark.parametrize("signalled", [False, True])
+def test_an_engine_that_the_conversation_left_behind_costs_it_no_turn(lab, start, move_on, signalled):
+    home, away = start(), start(ANALYST_WARM_ENGINES=0)
+    session_id = move_on(home, away)
+    say(away, "b", session_id)
+    before = lab.transcripts()[session_id].read_bytes()
+    if signalled:  # the engine of a killed server leaves by itself
+        engines = home.engines()
+        home.stop(signal.SIGKILL)
+        eventually(lambda: not engines & set(lab.processes()))
+    else:
+        home.stop()
+        assert lab.transcripts()[session_id].read_bytes() == before
+    assert say(away, "c", session_id)[1][-2:] == ["b", "c"]
+
+
+def test_a_warm_engines_first_question_has_nothing_before_it_even_after_a_kill(lab, start):
+    server = start()
+    eventually(lambda: server.health()["idle"])
+    session_id, _ = say(server, "a")
+    assert not re.search("/clear|local-command", str(lab.model_requests()[-1]["messages"]))
+    for pid in server.engines():
+        os.kill(pid, signal.SIGKILL)
+    assert say(server, "b", session_id)[1] == ["a", "b"]
+    assert not re.search("/clear|local-command", str(lab.model_requests()[-1]["messages"]))
+
+
 def test_a_follow_up_sent_the_instant_of_a_hang_up_or_a_failure_goes_on(server, shared_lab):
     exchange = server.ask(script(bash("sleep 55"), text="a"))
     session_id = exchange.until("session_start")["session_id"]
@@ -66,14 +108,6 @@ def test_a_follow_up_sent_the_instant_of_a_hang_up_or_a_failure_goes_on(server, 
     exchange.hang_up()
     assert server.chat(script({"status": 400}, text="b"), session_id=session_id).outcome == "model_error"
     assert say(server, "c", session_id)[1] == ["a", "b", "c"]
-
-
-def test_a_conversation_outlives_its_killed_engine(start):
-    server = start()
-    session_id, _ = say(server, "a")
-    for pid in server.engines():
-        os.kill(pid, signal.SIGKILL)
-    assert say(server, "b", session_id)[1] == ["a", "b"]
 
 
 def test_unknown_busy_and_removed_conversations_are_refused(server, shared_lab):
