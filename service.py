@@ -1061,29 +1061,27 @@ class Scheduler:
         self._check_budget(question)
         key_digest = sha256_of(question.key) if question.key else None
         try:
-            if earlier := await self._earlier_try(question):
+            if earlier := await self._feed_for_its_key(question):
                 return earlier
             found = await self._look_up(question.session_id) if question.session_id else None
             # No other request for that conversation or key is in this block, on any replica.
             async with self.record.locked(session_id=question.session_id, key_digest=key_digest):
                 # Look again, since a twin of this request may have taken the key meanwhile.
-                return await self._earlier_try(question) or self._enqueue(question, found)
+                return await self._feed_for_its_key(question) or self._enqueue(question, found)
         except OSError as error:
             if error.errno in OUT_OF_DESCRIPTORS:
                 raise
             return turned_away(question, Failure.cannot_store(explained(error)))
 
-    async def _earlier_try(self, question: Question) -> Feed | None:
-        def find(bare: str) -> Feed | None:
-            for key in (bare, f'"{bare}"'):  # version 0.3 kept a quoted key's quotes
-                earlier = self.record.holder_of(key)
-                if earlier and earlier.head:
-                    if earlier.head.fingerprint != replace(question, key=key).fingerprint():
-                        raise Refusal("invalid", KEY_REUSED)
-                    return self.record.feed_of(earlier)
+    async def _feed_for_its_key(self, question: Question) -> Feed | None:
+        if question.key is None:
             return None
-
-        return await asyncio.to_thread(find, question.key) if question.key else None
+        earlier = await asyncio.to_thread(self.record.holder_of, question.key)
+        if not (earlier and earlier.head):
+            return None
+        if earlier.head.fingerprint != question.fingerprint():
+            raise Refusal("invalid", KEY_REUSED)
+        return await asyncio.to_thread(self.record.feed_of, earlier)
 
     async def _look_up(self, session_id: str) -> Snapshot:
         latest = await self.record.latest_once_settled(session_id)
@@ -1972,14 +1970,10 @@ class Record:
         self, *, session_id: str | None = None, key_digest: str | None = None
     ) -> AsyncIterator[None]:
         async with AsyncExitStack() as held:
-            if session_id or key_digest:
-                folder = self._folder()
-                # Version 0.3 takes this one alone, for everything, and may be running beside us.
-                lock = create_file(folder / "lock")
-                held.callback(os.close, lock)
-                await take_lock(lock, RECORD_BUSY, fcntl.LOCK_SH)
-                for name in filter(None, (session_id, key_digest)):
-                    await held.enter_async_context(lock_file(folder / "running" / f"{name}.lock"))
+            for name in filter(None, (session_id, key_digest)):
+                await held.enter_async_context(
+                    lock_file(self._folder() / "running" / f"{name}.lock")
+                )
             yield
 
     def add(self, head: RecordHead) -> RecordWriter:
@@ -2109,7 +2103,6 @@ class Record:
         key = name if with_a_key else None
         head = RecordHead(name, name, None, "auto", time.time(), 0, key, None)
         try:
-            os.close(create_file(folder / "lock"))
             RecordWriter(folder, head).close()
         finally:
             remove_files(folder / "keys" / name, folder / name / "1")
@@ -2916,12 +2909,12 @@ async def lock_file(path: Path) -> AsyncIterator[None]:
                     remove_files(path)
 
 
-async def take_lock(descriptor: int, if_busy: str, kind: int = fcntl.LOCK_EX) -> None:
+async def take_lock(descriptor: int, if_busy: str) -> None:
     """Against every replica, until the descriptor is closed. Waiting for it takes no thread."""
     give_up_at = time.monotonic() + LOCK_SECONDS
     while time.monotonic() < give_up_at:
         with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         await asyncio.sleep(LOCK_POLL_SECONDS)
     raise Refusal("busy", if_busy)
 

@@ -74,12 +74,6 @@ from urllib.parse import quote
 
 import claude_agent_sdk as sdk
 
-__all__ = [
-    "Approval", "ApprovalRequest", "ArtifactRemoved", "ArtifactUpdate", "Code", "Compacting",
-    "Complete", "Delta", "Ending", "Error", "PlanProposed", "Progress", "Retry", "SessionStart",
-    "ToolResult", "ToolUseStart", "Translation", "UserMessage", "clip",
-]  # fmt: skip
-
 log = logging.getLogger("analyst_stream")
 
 
@@ -88,7 +82,7 @@ def warn(event: str, detail: str) -> None:
 
 
 # --- Events ---
-# A new event gets a class here, and a place in `Progress` and `__all__`. `Translation` makes those
+# A new event gets a class here, and a place in `Progress`. `Translation` makes those
 # that come from the engine, and service.py the rest; history has only what `parse_row` makes.
 # docs/development.md lists where each is written down.
 
@@ -365,10 +359,6 @@ class Translation:
         if advice := incurable(api_error):
             self._decide(Failure("model_error", advice, clip(api_error)))
 
-    def fail(self, code: Code, message: str | None = None) -> None:
-        """End it with that error, unless it is decided. Only programs that import this call it."""
-        self._decide(Failure(code, message))
-
     def ending(self, files: list[str], duration_ms: int) -> Ending:
         if self.failure or not self.session_id or self.cost is None:
             return self.error(self.failure or Failure("engine_failed"), files)
@@ -418,15 +408,6 @@ class Translation:
     @property
     def totals(self) -> Totals:
         return self._bill.totals
-
-    @property
-    def earlier(self) -> Totals | None:
-        """Setting it is `count_from`. Only programs that import this class use it."""
-        return self._bill.earlier
-
-    @earlier.setter
-    def earlier(self, totals: Totals | None) -> None:
-        self.count_from(totals)
 
     def _begin(self, session_id: str) -> SessionStart:
         self.session_id = session_id
@@ -1981,7 +1962,6 @@ UNUSED_PLUGINS = ("agents-md", "plugin-authoring", "verbs")
 # For a cloud provider, the engine maps an older model by its dated name only.
 DATED_NAMES = {
     "claude-haiku-4-5": "claude-haiku-4-5-20251001",
-    "claude-sonnet-4-5": "claude-sonnet-4-5-20250929",
     "claude-opus-4-5": "claude-opus-4-5-20251101",
 }
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import fcntl
 import gc
 import os
 import random
@@ -213,13 +212,10 @@ async def test_a_key_that_comes_with_other_fields_is_refused(replica):
         await replica().begin(question("key", mode="plan"))
 
 
-async def test_a_quoted_key_is_the_bare_one_and_finds_what_version_0_3_kept_in_quotes(replica):
+async def test_a_quoted_key_is_the_bare_one(replica):
     turns = replica()
     first = await finished(turns, "new")
     assert (await story(await turns.begin(question('"new"')))).events == first.events
-    turns.pool.play(INIT, *deltas("old"), result())
-    kept = await story(await turns.begin(service.Question("Hi", key='"old"')))
-    assert (await story(await turns.begin(question('"old"')))).events == kept.events and len(turns.pool.jobs) == 2
 
 
 @pytest.mark.parametrize(("age", "waits"), [(0, True), (100, False)])
@@ -260,22 +256,13 @@ async def test_a_lock_has_one_holder_though_its_file_comes_and_goes(replica):
     await asyncio.gather(hold(), *first)
 
 
-async def test_version_0_3s_one_lock_still_keeps_us_out(replica, monkeypatch, config_dir):
-    monkeypatch.setattr(service, "LOCK_SECONDS", 0.05)
-    await finished(replica(), "key")
-    with next(config_dir.glob("analyst-stream/*/lock")).open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(Refusal, match="busy"):
-            await replica().begin(question("another"))
-
-
-@pytest.mark.parametrize("part", ["running", "keys", "lock"])
+@pytest.mark.parametrize("part", ["running", "keys"])
 async def test_health_tries_each_part_of_the_record_and_leaves_nothing(replica, config_dir, part):
     turns = replica()
     turns.pool.start_problem = turns.pool.idle_count = turns.pool.wall_name = None
     assert (await turns.health())["problem"] is None
     (folder,) = config_dir.glob("analyst-stream/*")
-    assert sorted(path.name for path in folder.rglob("*")) == ["keys", "lock", "running"]
+    assert sorted(path.name for path in folder.rglob("*")) == ["keys", "running"]
     (folder / part).rename(config_dir / "aside")
     (folder / part).symlink_to(part)
     assert "cannot be stored" in (await turns.health())["problem"]
