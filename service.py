@@ -97,6 +97,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from translator import (
     BRIEF,
     DRAFT,
+    OUT_OF_DESCRIPTORS,
     RESULTS,
     TOOL_RULES,
     Approvals,
@@ -123,7 +124,11 @@ from translator import (
     YesOrNo,
     clip,
     config_dir,
+    log,
+    log_bug,
     private_paths,
+    unless_unreadable,
+    warn,
     way_round_the_wall,
 )
 
@@ -2850,22 +2855,10 @@ def composed(name: str) -> str:
 
 # --- Plumbing ---
 
-# These errors say nothing of the file that was being opened.
-OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 LOCK_SECONDS = 30
 LOCK_POLL_SECONDS = 0.01
 YEAR_1 = -62135596800
 YEAR_9999 = 253402300799
-
-
-@contextmanager
-def unless_unreadable() -> Iterator[None]:
-    """Leave the block if its file is missing or cannot be read."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in OUT_OF_DESCRIPTORS:  # passing over it would make every file seem gone
-            raise
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -3144,7 +3137,6 @@ def short_of_descriptors() -> bool:
 
 # --- The log ---
 
-log = logging.getLogger("analyst_stream")  # translator.py writes to it too
 SDK_NAME = "claude_agent_sdk"
 # For each kind of line but a turn's.
 LOG_LIMIT_LINES = 20
@@ -3160,14 +3152,6 @@ ELSEWHERE = (
     "If this one was moved or restored, put it back at the path that it had, which the folders in "
     "CLAUDE_CONFIG_DIR/projects spell with dashes."
 )
-
-
-def warn(event: str, detail: str) -> None:
-    log.warning(event, extra={"fields": {"detail": detail}})
-
-
-def log_bug(error: BaseException) -> None:
-    log.error("bug", exc_info=error, extra={"fields": {}})
 
 
 class JsonLines(logging.Formatter):

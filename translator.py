@@ -26,6 +26,7 @@ Temp folders                where an engine and its commands keep their drafts
 Bounds                      what the agent may write and read
 The wall                    what holds its commands to those bounds
 Outside the wall            keeping what commands write from what has no wall
+Plumbing                    the log, and reading files; service.py uses it too
 """
 
 from __future__ import annotations
@@ -73,13 +74,6 @@ from typing import (
 from urllib.parse import quote
 
 import claude_agent_sdk as sdk
-
-log = logging.getLogger("analyst_stream")
-
-
-def warn(event: str, detail: str) -> None:
-    log.warning(event, extra={"fields": {"detail": detail}})
-
 
 # --- Events ---
 # A new event gets a class here, and a place in `Progress`. `Translation` makes those
@@ -1010,7 +1004,7 @@ class Approvals:
             return YesOrNo(session_id, call, yes=True)
         call = transcript.deferred_call
         # If an earlier no failed before the model heard it, this message says it again.
-        if call and self._read_receipt(session_id, call) in (None, "no"):
+        if call and self._read_receipt(session_id, call) in (None, b"no"):
             return YesOrNo(session_id, call, yes=False)
         return None
 
@@ -1022,12 +1016,12 @@ class Approvals:
             with receipt.open("x") as file:
                 file.write("yes" if said.yes else "no")
         except FileExistsError:
-            if said.yes or self._read_receipt(said.session_id, said.call) != "no":
+            if said.yes or self._read_receipt(said.session_id, said.call) != b"no":
                 raise Failure("stale_approval") from None
 
-    def _read_receipt(self, session_id: str, call: Approval) -> str | None:
+    def _read_receipt(self, session_id: str, call: Approval) -> bytes | None:
         try:
-            return self._receipt(session_id, call).read_text(errors="replace")
+            return self._receipt(session_id, call).read_bytes()
         except FileNotFoundError:
             return None
 
@@ -1086,7 +1080,7 @@ class CallGuard:
         try:
             return await self._rule_on(tool_id, call["tool_name"], call["tool_input"])
         except Exception as error:
-            log.error("bug", exc_info=error, extra={"fields": {}})
+            log_bug(error)
             raise
 
     async def _rule_on(
@@ -2077,7 +2071,6 @@ TITLE_CHARS = 100
 PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
 TAIL_BYTES = 1 << 13
 RECENT_BYTES = 1 << 19
-OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)  # they say nothing of the file being opened
 CLOCK_SLACK_SECONDS = 1  # some file systems keep coarse times
 ENGINE_FILE = ".claude.json"  # the engine's own state, with the id of the last conversation
 LONGEST_FOLDER_NAME = 200  # the engine cuts a longer one, and adds a hash
@@ -2395,16 +2388,6 @@ def last_message_time(file: BinaryIO) -> float:
         if start == 0:
             return 0.0
         reach *= 8
-
-
-@contextmanager
-def unless_unreadable() -> Iterator[None]:
-    """Leave the block if its transcript or folder is missing or cannot be read."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in OUT_OF_DESCRIPTORS:
-            raise
 
 
 def engine_file_damage() -> str | None:
@@ -3014,7 +2997,7 @@ class Wall(NamedTuple):
         for name in names:
             trial = run([sys.executable, "-IS", str(TRIAL), name], stdin=policy)
             if trial.returncode == 0:
-                return cls(name, trial.stdout.decode().strip())
+                return cls(name, os.fsdecode(trial.stdout).strip())
             reason = " ".join(os.fsdecode(trial.stderr).split())
             reasons.append(f"{name} cannot stand here ({reason})")
         raise NoWall("; and ".join(reasons))
@@ -3126,3 +3109,27 @@ def run(
 def with_our_python(path: str | None) -> str:
     """First, because it is the one that has pandas."""
     return os.pathsep.join([os.path.dirname(sys.executable), path or os.defpath])
+
+
+# --- Plumbing ---
+
+log = logging.getLogger("analyst_stream")
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)  # they say nothing of the file being opened
+
+
+def warn(event: str, detail: str) -> None:
+    log.warning(event, extra={"fields": {"detail": detail}})
+
+
+def log_bug(error: BaseException) -> None:
+    log.error("bug", exc_info=error, extra={"fields": {}})
+
+
+@contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """Leave the block if its file is missing or cannot be read."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in OUT_OF_DESCRIPTORS:  # passing over it would make every file seem gone
+            raise
