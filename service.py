@@ -74,7 +74,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from types import FrameType
-from typing import Any, BinaryIO, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import unquote_to_bytes, urlsplit
 from weakref import WeakValueDictionary
 
@@ -124,6 +124,7 @@ from translator import (
     YesOrNo,
     clip,
     config_dir,
+    lines_backwards,
     log,
     log_bug,
     private_paths,
@@ -2377,7 +2378,8 @@ class RecordedTurn:
             start = next(filter(is_start, first_events), None)
             ending = None
             if head and not running:
-                ending = parsed(last_line(file))
+                last_line = next(lines_backwards(file), b"")
+                ending = parsed(last_line) if last_line.endswith(b"\n") else None
                 if not is_ending(ending):
                     ending = missing_ending(head, start, status, admitted=admitted)
             return cls(path, running, status.st_mtime, head, admitted, start, ending)
@@ -2520,18 +2522,6 @@ def parsed(line: bytes | bytearray) -> Any:
         return json.loads(line)
     except (ValueError, RecursionError):
         return None
-
-
-def last_line(file: BinaryIO) -> bytes:
-    """Empty if it was cut short."""
-    size = file.seek(0, os.SEEK_END)
-    reach = BLOCK_BYTES
-    while True:
-        start = file.seek(max(0, size - reach))
-        lines = file.readlines()
-        if len(lines) > 1 or start == 0:
-            return lines[-1] if lines and lines[-1].endswith(b"\n") else b""
-        reach *= 8
 
 
 # --- The workspace ---

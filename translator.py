@@ -2069,7 +2069,6 @@ def uses(provider: str) -> bool:
 
 TITLE_CHARS = 100
 PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
-TAIL_BYTES = 1 << 13
 RECENT_BYTES = 1 << 19
 CLOCK_SLACK_SECONDS = 1  # some file systems keep coarse times
 ENGINE_FILE = ".claude.json"  # the engine's own state, with the id of the last conversation
@@ -2179,11 +2178,8 @@ class Transcripts:
 
     def totals(self, session_id: str) -> Totals:
         """Those that an engine would count on from, if it resumed the conversation now."""
-        totals = Totals()
-        with unless_unreadable(), self._path(session_id).open("rb") as file:
-            for row in rows_in(file, b'"cost-state"'):
-                totals = row.totals or totals
-        return totals
+        rows = self._latest_rows(session_id, b'"cost-state"')
+        return next((row.totals for row in rows if row.totals), Totals())
 
     def point_to_end(self, session_id: str, transcript: Transcript) -> None:
         """An engine resumes from the row that the last one to leave has named.
@@ -2194,9 +2190,8 @@ class Transcripts:
         if end is None:
             return
         with self._path(session_id).open("a+b") as file:
-            file.seek(0)
-            pointers = list(rows_in(file, b'"last-prompt"'))
-            if pointers and pointers[-1].points_to != end:
+            last = next(rows_in(lines_backwards(file), b'"last-prompt"'), None)
+            if last and last.points_to != end:
                 pointer = {"type": "last-prompt", "leafUuid": end, "sessionId": session_id}
                 append_line(file, json.dumps(pointer, separators=(",", ":")).encode() + b"\n")
 
@@ -2206,17 +2201,13 @@ class Transcripts:
         The engine looks for it in the last 1 MiB only, and a picture read beside it can fill that.
         """
         with self._path(session_id).open("a+b") as file:
-            file.seek(0)
-            deferring_line = b""
-            bytes_from_its_start = 0
-            line = b"\n"
-            for line in file:
+            buried_bytes = 0
+            for line in lines_backwards(file):
                 if any(row.deferred_call for row in rows_in([line], b'"hook_deferred_tool"')):
-                    deferring_line = line
-                    bytes_from_its_start = 0
-                bytes_from_its_start += len(line)
-            if bytes_from_its_start > RECENT_BYTES and line != deferring_line:
-                append_line(file, deferring_line)
+                    if buried_bytes and buried_bytes + len(line) > RECENT_BYTES:
+                        append_line(file, line)
+                    return
+                buried_bytes += len(line)
 
     def newest(self, count: int, unsaved: list[Summary]) -> list[Summary]:
         """`unsaved` stand in for conversations so new that the engine has not yet written them."""
@@ -2247,24 +2238,19 @@ class Transcripts:
             size = file.tell()
             needed = {last_message_id} | {row.parent_id for row in new_rows}
             needed_earlier = needed - {None} - {row.id for row in new_rows}
-            for start in (max(0, size_before - RECENT_BYTES), 0):  # they are nearly always close
-                file.seek(start)
-                earlier = file.read(size_before - start)
-                if new_rows and all(
-                    f'"uuid":"{id_}"'.encode() in earlier for id_ in needed_earlier
-                ):
-                    return size
+            marks = (f'"uuid":"{row_id}"'.encode() for row_id in needed_earlier)
+            if new_rows and all(any(m in line for line in lines_backwards(file)) for m in marks):
+                return size
         return None
 
     def api_error(self, session_id: str, after: int) -> str:
         """The API's own words about the latest failed call that is stored past that many bytes."""
-        with suppress(OSError), self._path(session_id).open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(after, size - RECENT_BYTES))
-            for row in rows_in(reversed(file.readlines()), b'"api_error"'):
-                if row.api_error is not None:
-                    return row.api_error
-        return ""
+        rows = self._latest_rows(session_id, b'"api_error"', after)
+        return next((row.api_error for row in rows if row.api_error), "")
+
+    def _latest_rows(self, session_id: str, mark: bytes, after: int = 0) -> Iterator[Row]:
+        with unless_unreadable(), self._path(session_id).open("rb") as file:
+            yield from rows_in(lines_backwards(file, after), mark)
 
     def rehearse(self) -> None:
         """Raises whatever would keep an engine from storing a conversation now."""
@@ -2315,7 +2301,8 @@ class Transcripts:
         with unless_unreadable(), path.open("rb") as file:
             question = self._first_question(rows_in(file, ASKED))
             if question is not None:
-                return Summary.of(path.stem, question, last_message_time(file))
+                times = (row.time for row in rows_in(lines_backwards(file), CHAINED) if row.events)
+                return Summary.of(path.stem, question, next(times, 0.0))
         return None
 
     def _first_question(self, rows: Iterable[Row]) -> str | None:
@@ -2375,19 +2362,6 @@ def folders_named_for(workspace: Path, parent: Path) -> list[Path]:
         else:
             names += [each.name for each in parent.glob(f"{name[:LONGEST_FOLDER_NAME]}-*")]
     return [parent / name for name in dict.fromkeys(names)]
-
-
-def last_message_time(file: BinaryIO) -> float:
-    size = file.seek(0, os.SEEK_END)
-    reach = TAIL_BYTES
-    while True:
-        start = file.seek(max(0, size - reach))
-        for row in rows_in(reversed(file.readlines()), CHAINED):
-            if row.events:
-                return row.time
-        if start == 0:
-            return 0.0
-        reach *= 8
 
 
 def engine_file_damage() -> str | None:
@@ -3115,6 +3089,7 @@ def with_our_python(path: str | None) -> str:
 
 log = logging.getLogger("analyst_stream")
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)  # they say nothing of the file being opened
+TAIL_BYTES = 1 << 13
 
 
 def warn(event: str, detail: str) -> None:
@@ -3133,3 +3108,16 @@ def unless_unreadable() -> Iterator[None]:
     except OSError as error:
         if error.errno in OUT_OF_DESCRIPTORS:  # passing over it would make every file seem gone
             raise
+
+
+def lines_backwards(file: BinaryIO, start: int = 0) -> Iterator[bytes]:
+    """Not by mmap, which would kill the server if the file's writer cut it short meanwhile."""
+    end = place = file.seek(0, os.SEEK_END)
+    reach = TAIL_BYTES
+    while place > start:
+        place = file.seek(max(start, end - reach))
+        lines = io.BytesIO(file.read(end - place)).readlines()
+        whole = lines[1:] if place > start else lines
+        yield from reversed(whole)
+        end -= sum(map(len, whole))
+        reach *= 2

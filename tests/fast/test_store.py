@@ -1,13 +1,17 @@
 """The list of conversations, on copies of a real transcript."""
 
+import io
 import json
 import os
 import random
+from unittest.mock import patch
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.transcripts import plant
-from translator import Summary, Transcripts
+from translator import Summary, Transcripts, lines_backwards
 
 
 @pytest.fixture
@@ -70,3 +74,11 @@ def test_a_damaged_row_costs_only_itself(store, tmp_path):
         stored = store.read(path.stem)
         assert stored.deferred_call is None and store.totals(path.stem).tokens("inputTokens") >= 0
         assert len(stored.history().events) >= len(events) - 1 and len(store.newest(1, [])) == 1
+
+
+@given(st.lists(st.binary(max_size=40)), st.integers(0, 9))
+def test_a_file_is_read_backwards_as_it_is_forwards(pieces, skipped):
+    lines = io.BytesIO(b"\n".join(pieces)).readlines()
+    with patch("translator.TAIL_BYTES", 3):
+        read = lines_backwards(io.BytesIO(b"".join(lines)), len(b"".join(lines[:skipped])))
+        assert list(read) == lines[skipped:][::-1]
