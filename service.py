@@ -11,11 +11,14 @@ Reading a request       the fields of a question, and a body's limits
 
 Then a turn:
 
-Turns                   `Scheduler` lets one begin, and `RunningTurn` runs it to its one ending
+Letting a turn begin    `Scheduler`: keys, one turn to a conversation, and the queue
+Running a turn          `RunningTurn`, from its slot to its one ending
+Problems                what would fail any turn just now
 A turn's feed           what its readers read
 Conversations           turns and transcripts, read back
 Artifacts               which files a turn has changed
-The catalogue           what the model is told of the workspace's files
+The context             what the model is told after a question
+The catalogue           the part of that which lists the workspace's files
 The team's notes        ANALYST.md
 
 Last, the machinery:
@@ -1027,13 +1030,9 @@ async def health(request: Request) -> Response:
     return json_response({"version": __version__, **state}, 503 if state["problem"] else 200)
 
 
-# --- Turns ---
+# --- Letting a turn begin ---
 
-# Failures that only whoever runs the server can cure.
-FOR_THE_OPERATOR = ("model_auth", "disk_full", "workspace_missing", "engine_failed")
-REHEARSAL_SECONDS = 5  # one before every turn would add half a millisecond to each
 QUEUE_PER_SLOT = 4  # requests that may wait, for each turn that may run
-MAX_TURN_BYTES = 64_000_000  # no slow reader holds an engine back, so its events need a limit
 
 
 class Snapshot(NamedTuple):
@@ -1048,19 +1047,15 @@ class Snapshot(NamedTuple):
 class Scheduler:
     """Decides whether a turn may begin, queues it for a slot, and stops it."""
 
-    def __init__(self, settings: Settings, pool: Pool, catalogue: Catalogue) -> None:
+    def __init__(self, settings: Settings, pool: Pool, context: Context) -> None:
         self.settings = settings
         self.pool = pool
-        self.catalogue = catalogue
-        self.transcripts = pool.transcripts
-        self.approvals = Approvals(pool.transcripts)
         self.record = Record(settings.workspace, settings.key_seconds)
         self.workspace = Workspace(settings.workspace)
-        self._notes = Notes(settings.workspace)
-        self.slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
         self.running: dict[RunningTurn, asyncio.Task[None]] = {}  # the queued ones too
-        self._closing = False
-        self._rehearsal_holds_until = 0.0
+        self.problems = Problems(self.workspace, self.record, pool)
+        slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
+        self.means = Means(settings, slots, pool, self.workspace, self.problems, context)
 
     async def begin(self, question: Question) -> Feed:
         """The feed of a new turn or, for a retry, of the one that its key began."""
@@ -1092,7 +1087,7 @@ class Scheduler:
     async def _look_up(self, session_id: str) -> Snapshot:
         latest = await self.record.latest_once_settled(session_id)
         transcript = await self.pool.look_up(session_id)
-        problem = None if transcript else await asyncio.to_thread(self.find_problem)
+        problem = None if transcript else await asyncio.to_thread(self.problems.find)
         return Snapshot(session_id, latest, transcript, problem)
 
     def _enqueue(self, question: Question, found: Snapshot | None) -> Feed:
@@ -1102,18 +1097,23 @@ class Scheduler:
             self._check_idle(found)
             if found.problem:
                 return turned_away(question, found.problem)
-            transcript_size = self.transcripts.size(found.session_id)
+            transcript_size = self.pool.transcripts.size(found.session_id)
             if not (found.transcript and transcript_size):
                 raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
-            yes_or_no = self._yes_or_no_in(question, found.session_id, found.transcript)
-        if self._closing:
+            try:
+                yes_or_no = self.pool.approvals.yes_or_no(
+                    found.session_id, found.transcript, question.approve
+                )
+            except Failure as stale:
+                raise Refusal(stale.code, stale.message) from None
+        if self.problems.is_closing:
             return turned_away(question, Failure("shutting_down"))
         if len(self.running) >= self.settings.max_concurrency * (1 + QUEUE_PER_SLOT):
             return turned_away(question, Failure("busy"))
         mode = question.mode or ("approve" if yes_or_no else "auto")
         writer = self.record.add(RecordHead.of(question, mode, transcript_size))
         try:
-            turn = RunningTurn(self, question, yes_or_no, writer)
+            turn = RunningTurn(self.means, question, yes_or_no, writer)
         except Exception:
             writer.end_anyhow([])
             writer.close()
@@ -1138,23 +1138,15 @@ class Scheduler:
                 self._check_idle(found)
                 async with self.record.deleting(session_id):
                     if found.transcript:  # otherwise one of that name is another workspace's
-                        await run_in_threadpool(self.transcripts.delete, session_id)
+                        await run_in_threadpool(self.pool.transcripts.delete, session_id)
         await self.pool.release(session_id)
-        await run_in_threadpool(self.transcripts.remove_traces, session_id)
+        await run_in_threadpool(self.pool.transcripts.remove_traces, session_id)
 
     def _check_budget(self, question: Question) -> None:
         most = self.settings.max_budget_usd
         if question.max_budget_usd and question.max_budget_usd > most:
             rule = f"max_budget_usd may be at most the server's ANALYST_MAX_BUDGET_USD, {most:g}."
             raise Refusal("invalid", rule)
-
-    def _yes_or_no_in(
-        self, question: Question, session_id: str, transcript: Transcript
-    ) -> YesOrNo | None:
-        try:
-            return self.approvals.yes_or_no(session_id, transcript, question.approve)
-        except Failure as stale:
-            raise Refusal(stale.code, stale.message) from None
 
     async def _run(self, turn: RunningTurn) -> None:
         try:
@@ -1182,7 +1174,7 @@ class Scheduler:
         return feed
 
     async def health(self) -> dict[str, object]:
-        problem = await run_in_threadpool(self._find_any_problem)
+        problem = await run_in_threadpool(self.problems.find_any)
         return {
             "problem": problem.message if problem else self.pool.start_problem,
             "running": sum(turn.feed.admitted for turn in self.running),
@@ -1192,49 +1184,9 @@ class Scheduler:
             "confinement": self.pool.wall_name,
         }
 
-    def _find_any_problem(self) -> Failure | None:
-        return self.find_problem(thorough=True) or self.pool.why_none_could_start()
-
-    def find_problem(self, *, thorough: bool = False) -> Failure | None:
-        """What would fail a turn just now. It finds out by storing what a turn stores."""
-        if missing := self.workspace.why_missing():
-            return Failure("workspace_missing", missing)
-        try:
-            if thorough or time.monotonic() > self._rehearsal_holds_until:
-                self._rehearsal_holds_until = 0.0  # if it fails, the next turn tries too
-                self.record.rehearse(with_a_key=thorough)
-                self._rehearsal_holds_until = time.monotonic() + REHEARSAL_SECONDS
-            self.transcripts.rehearse()
-        except OSError as error:
-            if error.errno not in OUT_OF_DESCRIPTORS:
-                return Failure.cannot_store(explained(error))
-        return None
-
-    async def problem_or_context(self, job: Job) -> tuple[Failure | None, dict[Topic, Briefing]]:
-        """What would fail its turn, or else what the model should know as things now stand."""
-
-        def look() -> tuple[Failure | None, str, bool]:
-            """In one call, since each trip to a thread delays a turn's first text."""
-            is_current = self.catalogue.is_current(thorough=job.session_id is not None)
-            return self.find_problem(), self._notes.text(), is_current
-
-        give_up_at = time.monotonic() + CATALOGUE_SECONDS
-        await self.catalogue.settled(give_up_at)
-        problem, notes, is_current = await asyncio.to_thread(look)
-        if not (problem or is_current):
-            await self.catalogue.read_again(give_up_at)
-        return problem, {"catalogue": self.catalogue.briefing, "notes": Briefing(notes)}
-
-    async def explain(self, failure: Failure) -> Failure:
-        """An engine also fails when its folder goes, or a signal reaches our process group."""
-        cause = await asyncio.to_thread(self._find_any_problem)
-        if self._closing:
-            cause = Failure("shutting_down")
-        return Failure(cause.code, cause.message, failure.detail) if cause else failure
-
     async def shut_down(self, grace: float) -> None:
         """Refuse the queue, and give running turns `grace` seconds."""
-        self._closing = True
+        self.problems.is_closing = True
         for turn in self.running:
             if not turn.feed.admitted:
                 turn.stop("shutting_down")
@@ -1246,34 +1198,48 @@ class Scheduler:
             await asyncio.wait(self.running.values())
 
 
+# --- Running a turn ---
+
+# Failures that only whoever runs the server can cure.
+FOR_THE_OPERATOR = ("model_auth", "disk_full", "workspace_missing", "engine_failed")
+MAX_TURN_BYTES = 64_000_000  # no slow reader holds an engine back, so its events need a limit
+
+
+class Means(NamedTuple):
+    """What every turn works with."""
+
+    settings: Settings
+    slots: asyncio.Semaphore
+    pool: Pool
+    workspace: Workspace
+    problems: Problems
+    context: Context
+
+
 class RunningTurn:
     """One question, from the queue to its ending, which only `run` writes."""
 
     def __init__(
-        self,
-        scheduler: Scheduler,
-        question: Question,
-        yes_or_no: YesOrNo | None,
-        writer: RecordWriter,
+        self, means: Means, question: Question, yes_or_no: YesOrNo | None, writer: RecordWriter
     ) -> None:
         self.feed = writer.feed
-        self._scheduler = scheduler
+        self._means = means
         self._writer = writer
         self._translation = Translation()
-        self._artifacts = Artifacts(scheduler.workspace, scheduler.settings, self._publish)
+        self._artifacts = Artifacts(means.workspace, means.settings, self._publish)
         self._stats = TurnStats()
         self._job = Job(
             prompt=question.message,
             session_id=question.session_id,
             yes_or_no=yes_or_no,
             mode=writer.head.mode,
-            start_options=question.start_options(scheduler.settings),
+            start_options=question.start_options(means.settings),
             context={},  # read once the turn has a slot
             emit=self._publish,
             before_change=self._artifacts.begin,
         )
         self._stop_reason: Failure | None = None
-        self._working: asyncio.Task[None] | None = None
+        self._working = asyncio.create_task(self._work())
 
     async def run(self) -> None:
         """Whatever is raised, and wherever, the turn has one ending and lets go of its file."""
@@ -1289,16 +1255,13 @@ class RunningTurn:
 
     async def _outcome(self) -> Failure | None:
         """The one place that settles it. Of several failures, the first stands."""
-        self._working = asyncio.create_task(self._work())
-        if self._stop_reason:
-            self._working.cancel()
         raised = await failure_of(self._working)
         failure = self._stop_reason or raised
         winding_up = asyncio.create_task(self._wind_up(cut_short=failure is not None))
         raised_later = await failure_of(winding_up)
         failure = failure or raised_later
         if failure and failure.code == "engine_failed":
-            return await self._scheduler.explain(failure)
+            return await asyncio.to_thread(self._means.problems.explain, failure)
         return failure
 
     async def _wind_up(self, *, cut_short: bool) -> None:
@@ -1307,21 +1270,21 @@ class RunningTurn:
 
     async def _work(self) -> None:
         """The part that `stop` cancels."""
-        scheduler = self._scheduler
-        with deadline(scheduler.settings.queue_seconds, lambda: self.stop("busy")):
-            await scheduler.slots.acquire()
+        settings, slots, pool, _, problems, context = self._means
+        with deadline(settings.queue_seconds, lambda: self.stop("busy")):
+            await slots.acquire()
         try:
             self._stats.left_queue()
-            problem, context = await scheduler.problem_or_context(self._job)
+            problem, briefings = await context.beside(problems.find, self._job)
             if self._job.yes_or_no and not problem:
-                scheduler.approvals.spend(self._job.yes_or_no)
+                pool.approvals.spend(self._job.yes_or_no)
             self._writer.admit()  # even with a problem, which a stream gets as an event
             if problem:
                 raise problem
-            with deadline(scheduler.settings.timeout_seconds, lambda: self.stop("timeout")):
-                await scheduler.pool.run(replace(self._job, context=context), self._translation)
+            with deadline(settings.timeout_seconds, lambda: self.stop("timeout")):
+                await pool.run(replace(self._job, context=briefings), self._translation)
         finally:
-            scheduler.slots.release()
+            slots.release()
 
     async def _mind_the_record(self) -> None:
         while True:
@@ -1366,15 +1329,9 @@ class RunningTurn:
     def stop(self, code: Code) -> None:
         """The first reason stands, and a turn whose engine has finished cannot be stopped."""
         self._writer.mark_as_stopping()
-        if not self.finishing:
+        if not (self._stop_reason or self._translation.decided or self._working.done()):
             self._stop_reason = Failure(code)
-            if self._working:
-                self._working.cancel()
-
-    @property
-    def finishing(self) -> bool:
-        work_is_over = self._working is not None and self._working.done()
-        return self._stop_reason is not None or self._translation.decided or work_is_over
+            self._working.cancel()
 
 
 def turned_away(question: Question, failure: Failure) -> Feed:
@@ -1454,6 +1411,46 @@ def deadline(seconds: float, action: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+# --- Problems ---
+
+REHEARSAL_SECONDS = 5  # one before every turn would add half a millisecond to each
+
+
+class Problems:
+    """Finds what would fail a turn just now, by storing what a turn stores."""
+
+    def __init__(self, workspace: Workspace, record: Record, pool: Pool) -> None:
+        self.is_closing = False
+        self._workspace = workspace
+        self._record = record
+        self._pool = pool
+        self._rehearsal_holds_until = 0.0
+
+    def find(self, *, thorough: bool = False) -> Failure | None:
+        if missing := self._workspace.why_missing():
+            return Failure("workspace_missing", missing)
+        try:
+            if thorough or time.monotonic() > self._rehearsal_holds_until:
+                self._rehearsal_holds_until = 0.0  # if it fails, the next turn tries too
+                self._record.rehearse(with_a_key=thorough)
+                self._rehearsal_holds_until = time.monotonic() + REHEARSAL_SECONDS
+            self._pool.transcripts.rehearse()
+        except OSError as error:
+            if error.errno not in OUT_OF_DESCRIPTORS:
+                return Failure.cannot_store(explained(error))
+        return None
+
+    def find_any(self) -> Failure | None:
+        return self.find(thorough=True) or self._pool.why_none_could_start()
+
+    def explain(self, failure: Failure) -> Failure:
+        """An engine also fails when its folder goes, or a signal reaches our process group."""
+        cause = self.find_any()
+        if self.is_closing:
+            cause = Failure("shutting_down")
+        return Failure(cause.code, cause.message, failure.detail) if cause else failure
 
 
 # --- A turn's feed ---
@@ -1565,10 +1562,10 @@ def frame(event: Progress | Ending) -> bytes:
 class Conversations:
     """Reads conversations back, from the engine's transcripts and our record together."""
 
-    def __init__(self, record: Record, transcripts: Transcripts) -> None:
+    def __init__(self, record: Record, transcripts: Transcripts, approvals: Approvals) -> None:
         self._record = record
         self._transcripts = transcripts
-        self._approvals = Approvals(transcripts)
+        self._approvals = approvals
 
     def page(self, limit: int, offset: int) -> list[dict[str, object]]:
         running = {turn.session_id: turn.head for turn in self._record.running()}
@@ -1754,12 +1751,40 @@ def differences(before: Mapping[str, Version], now: Mapping[str, Version]) -> li
     return sorted(gone) + sorted(changed)
 
 
+# --- The context ---
+
+CATALOGUE_SECONDS = 4.8  # the longest that a question waits for it
+
+
+class Context:
+    """What the model should know as things now stand."""
+
+    def __init__(self, settings: Settings, config: EngineConfig) -> None:
+        self.catalogue = Catalogue(config, is_wanted=settings.catalogue)
+        self._notes = Notes(settings.workspace)
+
+    async def beside(
+        self, find_problem: Callable[[], Failure | None], job: Job
+    ) -> tuple[Failure | None, dict[Topic, Briefing]]:
+        """The two share a trip to a thread, since each trip delays a turn's first text."""
+
+        def look() -> tuple[Failure | None, str, bool]:
+            is_current = self.catalogue.is_current(thorough=job.session_id is not None)
+            return find_problem(), self._notes.text(), is_current
+
+        give_up_at = time.monotonic() + CATALOGUE_SECONDS
+        await self.catalogue.settled(give_up_at)
+        problem, notes, is_current = await asyncio.to_thread(look)
+        if not (problem or is_current):
+            await self.catalogue.read_again(give_up_at)
+        return problem, {"catalogue": self.catalogue.briefing, "notes": Briefing(notes)}
+
+
 # --- The catalogue ---
 # It saves each conversation the round trips that would find the files and their columns. The kit's
 # program makes it, and gives a stamp for each folder and input. While none moves, it is current.
 
 CATALOGUE_PROGRAM = [sys.executable, "-P", "-X", "utf8", "-W", "ignore", "-m", "catalogue"]
-CATALOGUE_SECONDS = 4.8  # the longest that a question waits for it
 SETTLE_SECONDS = 4  # after that, a run is on its slow files, and gives way to a newer one
 MOST_QUICK_STAMPS = 2000
 
@@ -3284,19 +3309,20 @@ def engine_config(settings: Settings) -> EngineConfig:
 def make_parts(settings: Settings, config: EngineConfig) -> Parts:
     most_engines = settings.max_concurrency + settings.warm_engines
     pool = Pool(config, settings.warm_engines, most_engines, settings.idle_seconds)
-    catalogue = Catalogue(config, is_wanted=settings.catalogue)
-    scheduler = Scheduler(settings, pool, catalogue)
-    conversations = Conversations(scheduler.record, pool.transcripts)
-    return Parts(settings, scheduler, conversations, catalogue, scheduler.workspace)
+    context = Context(settings, config)
+    scheduler = Scheduler(settings, pool, context)
+    conversations = Conversations(scheduler.record, pool.transcripts, pool.approvals)
+    return Parts(settings, scheduler, conversations, context.catalogue, scheduler.workspace)
 
 
 @asynccontextmanager
-async def serving(scheduler: Scheduler, connections: Connections) -> AsyncIterator[None]:
+async def serving(parts: Parts, connections: Connections) -> AsyncIterator[None]:
+    scheduler = parts.scheduler
     # On a signal, sse-starlette would cut every stream before its ending.
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
     # Without this, each full collection walks all that was imported, and stalls streams for 70 ms.
     gc.freeze()
-    chores = [scheduler.workspace.sweep(), scheduler.record.sweep(), scheduler.catalogue.keep()]
+    chores = [parts.workspace.sweep(), scheduler.record.sweep(), parts.catalogue.keep()]
     if server := running_uvicorn():
         shut_down_on_signals(scheduler, server)
         chores.append(connections.watch(server))
@@ -3321,7 +3347,7 @@ def create_app(settings: Settings) -> Starlette:
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         try:
-            async with serving(app.state.parts.scheduler, connections):
+            async with serving(app.state.parts, connections):
                 yield
         finally:
             app.state.parts = make_parts(settings, config)  # for a second start

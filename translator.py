@@ -1344,6 +1344,7 @@ class Pool:
     def __init__(self, config: EngineConfig, warm: int, most: int, idle_seconds: float) -> None:
         self._config = config
         self.transcripts = Transcripts(config.workspace)
+        self.approvals = Approvals(self.transcripts)
         self._idle: dict[Engine, float] = {}  # since when, with the longest idle first
         self.start_problem: str | None = None
         self._fonts = FontCache(config.bounds.temp_root)

@@ -30,11 +30,11 @@ def test_a_calls_first_receipt_stands(transcripts, first, second):
 
 async def test_a_yes_gets_no_receipt_if_its_turn_cannot_run(transcripts, tmp_path):
     pool = FakePool()
-    pool.transcripts, pool.look_up = transcripts, AsyncMock(return_value=WAITING)
+    pool.approvals, pool.look_up = Approvals(transcripts), AsyncMock(return_value=WAITING)
     turns = scheduler_on(pool, workspace=tmp_path / "missing")
     feed = await turns.begin(question(message=None, session_id=SESSION, approve="deferred"))
     assert (await story(feed)).outcome == "workspace_missing"
-    assert turns.approvals.pending(SESSION, WAITING) == CALL
+    assert pool.approvals.pending(SESSION, WAITING) == CALL
 
 
 def guard_in_a_turn(said, before_change=None):

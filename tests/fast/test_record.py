@@ -165,7 +165,7 @@ async def test_a_killed_turn_keeps_its_key_once_it_had_a_slot(replica, lines, ou
 async def test_a_turn_whose_slot_cannot_be_put_on_record_asks_nothing(replica, monkeypatch):
     turns = replica()
     feed = await turns.begin(question("key"))
-    monkeypatch.setattr(turns, "find_problem", lambda: None)
+    monkeypatch.setattr(turns.problems, "find", lambda: None)
     monkeypatch.setattr(service.RecordWriter, "_flush", Mock(side_effect=FULL))
     assert ((await story(feed)).outcome, turns.pool.jobs) == ("disk_full", [])
 
@@ -194,7 +194,7 @@ async def test_a_deletion_that_cannot_have_a_key_loses_nothing(replica, monkeypa
     async with replica().record.locked(key_digest=service.sha256_of("key")):
         with pytest.raises(Refusal, match="busy"):
             await turns.delete(SESSION)
-    assert not turns.transcripts.delete.called and outcomes(turns) == ["complete"]
+    assert not turns.pool.transcripts.delete.called and outcomes(turns) == ["complete"]
 
 
 async def test_a_turn_that_cannot_be_set_up_leaves_its_conversation_free(replica, monkeypatch):
@@ -306,7 +306,7 @@ async def test_a_volume_without_links_or_locks_is_named_before_any_turn_is_paid_
     turns = replica()
     ending = (await story(await turns.begin(question(key)))).ending
     assert ending["code"] == "disk_full" and "flock and hard links" in ending["message"]
-    assert turns.find_problem().message == ending["message"] and turns.pool.jobs == []
+    assert turns.problems.find().message == ending["message"] and turns.pool.jobs == []
 
 
 async def test_a_follow_up_that_was_overtaken_as_it_read_the_conversation_is_refused(replica):

@@ -44,7 +44,7 @@ async def test_the_first_reason_to_stop_stands_and_the_slot_is_freed(turns, pool
     turn.stop("timeout")
     turn.stop("client_left")
     assert (await story(turn.feed)).outcome == "timeout"
-    assert not turns.running and not turns.slots.locked()
+    assert not turns.running and not turns.means.slots.locked()
 
 
 async def test_a_finished_turn_cannot_be_stopped(turns, pool):
@@ -81,7 +81,7 @@ async def test_whatever_the_pool_raises_becomes_the_one_ending(turns, pool, erro
 @pytest.mark.parametrize(
     "place",
     [
-        "service.Scheduler.find_problem",
+        "service.Problems.find",
         "service.Notes.text",
         "service.Artifacts.finish",
         "service.RecordWriter.trim_previous_turn",
@@ -94,7 +94,7 @@ async def test_a_bug_anywhere_in_a_turn_leaves_one_ending_that_the_record_agrees
     monkeypatch.setattr(place, Mock(side_effect=KeyError("bug")))
     pool.play(INIT, result())
     told = await asyncio.wait_for(story(await turns.begin(question())), 20)
-    assert told.outcome == "engine_failed" and not turns.running and not turns.slots.locked()
+    assert told.outcome == "engine_failed" and not turns.running and not turns.means.slots.locked()
     assert [turn.ending for turn in turns.record.turns(INIT.data["session_id"])] in ([], [told.ending])
 
 

@@ -50,6 +50,16 @@ def test_a_command_finds_no_secret_and_writes_only_in_its_two_folders(lab, start
     assert (server.health()["sandbox"], server.health()["confinement"]) == (True, wall)
 
 
+def test_the_engine_reads_no_file_for_a_plain_command_by_itself(lab, wall):
+    for name in ("outside", "workspace/.env"):
+        put(lab.root / name, "hush\n")
+    (lab.workspace / "link").symlink_to(".env")
+    lines = [f"{read} {path}" for read in ("cat", "head -1", "grep h") for path in (lab.root / "outside", "link")]
+    server = lab.start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+    story = server.chat(script({"tools": [["Bash", {"command": line}] for line in lines]}))
+    assert len(story.results) == 6 and "hush" not in str(story.results)
+
+
 def test_a_command_reaches_no_socket_and_still_runs_in_parallel(lab, start, wall):
     server = start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
     with (

@@ -4,15 +4,16 @@ import asyncio
 import json
 from unittest.mock import Mock
 
-from service import Catalogue, Question, Scheduler, Settings
+from service import Context, Question, Scheduler, Settings
 from tests.support.grammar import Story
-from translator import Transcript, Transcripts
+from translator import Approvals, Transcript, Transcripts
 
 
 class FakePool:
     def __init__(self):
         self.messages, self.jobs = asyncio.Queue(), []
         self.transcripts = Mock(Transcripts, size=lambda _: 1)
+        self.approvals = Approvals(self.transcripts)
 
     def play(self, *messages):
         for message in messages:
@@ -39,9 +40,9 @@ class FakePool:
 
 
 def scheduler_on(pool, **settings):
-    settings = Settings(**settings)
+    settings = Settings(catalogue=False, **settings)
     config = Mock(bounds=settings.bounds, workspace=settings.workspace)
-    return Scheduler(settings, pool, Catalogue(config, is_wanted=False))
+    return Scheduler(settings, pool, Context(settings, config))
 
 
 def question(key=None, **fields):
