@@ -15,7 +15,9 @@ __name__ = "duckdb._analyst_calls"
 
 Call = Callable[..., Any]
 
-MAY_NAME_A_FILE = re.compile(r"csv|tsv|json|\b(attach|copy)\b", re.IGNORECASE)
+MAY_NAME_A_FILE = re.compile(
+    r"(?i)csv|tsv|json|\b(attach|copy|query|query_table|file_search_path)\b"
+)
 
 
 def apply(library: ModuleType) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .duckdb_text import literal, quoted
 
+SAMPLED_ROWS = 20_000  # of the 20,480 that DuckDB looks at
 INTEGERS = ("bigint", "ubigint", "hugeint")
 LONG = 2**53  # from here on, a DOUBLE does not have every integer
 # What may be true of a value, as SQL about its {text} or the {number} that this spells.
@@ -15,6 +16,8 @@ SIGNS = {
     "long": f"abs({{number}}) >= {LONG}",
     "time": "contains({text}, ':')",
     "not_digits": "NOT regexp_full_match({text}, '-?[0-9]+')",
+    "not_number": "NOT regexp_full_match({text}, '-?(0|[1-9][0-9]{{0,14}})([.][0-9]+)?')",
+    "filled": "{text} IS NOT NULL",
 }
 
 # A column, then the way into it: a field's name, or one of ITEMS.
@@ -34,8 +37,8 @@ class Table(NamedTuple):
     is_json: bool
     given: dict[str, str]  # the script's options
 
-    def wider_types(self) -> dict[str, str]:
-        leaves = [leaf for name, kind in self.columns.items() for leaf in leaves_of((name,), kind)]
+    def cures(self) -> dict[Leaf, str]:
+        leaves = self.leaves()
         # Making text of JSON's numbers would double the time.
         found = self.signs(
             [(leaf, sign) for leaf in leaves for sign in self.doubts(leaf)],
@@ -44,10 +47,29 @@ class Table(NamedTuple):
         long = [leaf for leaf in leaves if leaf.type == "double" and (leaf, "long") in found]
         if long:
             found |= self.signs([(leaf, "not_digits") for leaf in long], read_as="VARCHAR")
-        cures = {leaf.path: cure(leaf, {s for each, s in found if each == leaf}) for leaf in leaves}
-        return self.retyped({path: kind for path, kind in cures.items() if kind})
+        cures = {leaf: cure(leaf, {s for each, s in found if each == leaf}) for leaf in leaves}
+        return {leaf: kind for leaf, kind in cures.items() if kind}
+
+    def leaves(self) -> list[Leaf]:
+        empty = self.empty_at_first()
+        leaves = (leaf for name, kind in self.columns.items() for leaf in leaves_of((name,), kind))
+        return [leaf._replace(type="empty") if leaf.path[0] in empty else leaf for leaf in leaves]
+
+    def empty_at_first(self) -> set[str]:
+        """Such a column of a CSV file is taken for text, in which 9 is greater than 10."""
+        names = [name for name, kind in self.columns.items() if kind.id == "varchar"]
+        if self.is_json or not names:
+            return set()
+        counts = ", ".join(f"count({quoted(name)})" for name in names)
+        query = f"SELECT {counts} FROM (FROM {self.source({})} LIMIT {SAMPLED_ROWS})"
+        (found,) = self.cursor.execute(query).fetchall()
+        return {name for name, count in zip(names, found, strict=True) if not count}
 
     def doubts(self, leaf: Leaf) -> list[str]:
+        if leaf.type == "null":  # JSON's key that is null throughout the sample stays so
+            return ["filled"]
+        if leaf.type == "empty":
+            return ["filled", "not_digits", "not_number"]
         if leaf.type in INTEGERS:
             return ["fraction", "long"]
         if self.is_json:
@@ -59,7 +81,8 @@ class Table(NamedTuple):
         """Those that are true of some value."""
         if self.is_json and not asked:
             return set()
-        types = self.retyped({leaf.path: read_as for leaf, _ in asked}, others="VARCHAR")
+        typed = {leaf: "VARCHAR" if leaf.type == "null" else read_as for leaf, _ in asked}
+        types = self.retyped(typed, others="VARCHAR")
         tests = [
             f"bool_or({self.anywhere(quoted(leaf.path[0]), leaf.path[1:], sign)})"
             for leaf, sign in asked
@@ -82,13 +105,18 @@ class Table(NamedTuple):
                 text = f"replace({text}, {self.given[option]}, {plain})"
         return f"try_cast({text} AS DOUBLE)"
 
-    def retyped(self, new: dict[Path, str], others: str | None = None) -> dict[str, str]:
+    def retyped(self, leaves: dict[Leaf, str], others: str | None = None) -> dict[str, str]:
+        new = {leaf.path: kind for leaf, kind in leaves.items()}
         names = {path[0] for path in new}
         columns = {name: kind for name, kind in self.columns.items() if name in names}
         return {name: spelled((name,), kind, new, others) for name, kind in columns.items()}
 
 
 def cure(leaf: Leaf, signs: set[str]) -> str | None:
+    if "not_number" in signs:
+        return None
+    if "filled" in signs:
+        return "DOUBLE" if "not_digits" in signs else "BIGINT"
     if "time" in signs:
         return "TIMESTAMP"
     if "fraction" in signs:

@@ -13,17 +13,16 @@ from typing import Any, NamedTuple
 
 import duckdb
 
-from .duckdb_columns import Table
+from .duckdb_columns import SAMPLED_ROWS, Table
 from .duckdb_text import Options, last_arguments, literal, struct
 
-SAMPLED_ROWS = 20_000  # of the 20,480 that DuckDB looks at
 SMALL_BYTES = 4 << 20
 PLAIN_PATH = re.compile(r"'([^'*?\[]+)(?<!\.gz)(?<!\.zst)'", re.IGNORECASE)
 LONG_INTEGER = re.compile(rb"\d{19}")
 # With any of these, the script has chosen the types or how to find them.
 OWN_TYPING = {"all_varchar", "auto_detect", "auto_type_candidates", "columns", "sample_size"}
 SOME_TYPES = ("types", "dtypes", "column_types")
-AS_IF_NOT_GIVEN = {("all_varchar", "false"), ("auto_detect", "true")}
+AS_IF_NOT_GIVEN = {"all_varchar": ("false", "0"), "auto_detect": ("true", "1")}
 NOT_OF_THE_FILE = {"filename", "hive_partitioning", "hive_types", "hive_types_autocast"}
 FILES_TO_SAMPLE = {"csv": "files_to_sniff", "json": "maximum_sample_files"}
 
@@ -72,8 +71,8 @@ class Reading(NamedTuple):
         return {name: value for name, value in options.items() if name not in self.given}
 
     def chosen(self) -> set[str]:
-        pairs = ((name, value.lower()) for name, value in self.given.items())
-        return {name for name, value in pairs if (name, value) not in AS_IF_NOT_GIVEN}
+        pairs = ((name, value.lower().strip("'")) for name, value in self.given.items())
+        return {name for name, value in pairs if value not in AS_IF_NOT_GIVEN.get(name, ())}
 
     def lacks_quote(self) -> bool:
         return self.kind == "csv" and not self.chosen() & {"quote", "auto_detect"}
@@ -100,15 +99,19 @@ class Reading(NamedTuple):
 
     def examined(self, cursor: Any) -> Options:
         """Tries each quote that leaves the columns their names, and last DuckDB's own choice."""
+        if self.kind == "json":
+            with suppress(duckdb.Error):  # the script's own query will fail too
+                return self.json_typing(cursor)
+            return {}
         quotes = [{"quote": literal(mark)} for mark in ('"', "")] if self.lacks_quote() else []
         for quote in [*quotes, {}]:
             with suppress(duckdb.Error):  # if all fail, the script's own query will too
                 columns = self.columns(cursor, quote)
                 if not quote or list(columns) == list(self.columns(cursor, SHORT_SAMPLE)):
-                    return {**quote, **self.typing(cursor, columns, quote)}
+                    return {**quote, **self.csv_typing(cursor, columns, quote)}
         return {}
 
-    def typing(self, cursor: Any, columns: dict[str, Any], quote: Options) -> Options:
+    def csv_typing(self, cursor: Any, columns: dict[str, Any], quote: Options) -> Options:
         """Reads the whole of the files, and so fails if the quote does not suit them."""
         option = next((name for name in SOME_TYPES if name in self.given), "types")
         own = rows(cursor, f"SELECT {self.given.get(option, '[]')}")[0][0]
@@ -117,21 +120,33 @@ class Reading(NamedTuple):
         guessed = {name: kind for name, kind in columns.items() if name.lower() not in typed}
 
         def source(types: Options) -> str:
-            if self.kind == "csv":
-                return self.call({**quote, option: struct({**own, **types})} if types else quote)
+            return self.call({**quote, option: struct({**own, **types})} if types else quote)
+
+        table = Table(cursor, guessed, source, False, self.given)
+        wider = table.retyped(table.cures())
+        return {option: struct({**own, **wider})} if wider else {}
+
+    def json_typing(self, cursor: Any) -> Options:
+        def source(types: Options) -> str:
             return self.call({"columns": struct(types), "ignore_errors": "true"})
 
-        wider = Table(cursor, guessed, source, self.kind == "json", self.given).wider_types()
-        if not wider:
+        def succeeds(query: str) -> bool:
+            try:
+                return bool(rows(cursor, query))
+            except duckdb.Error:
+                return False
+
+        table = Table(cursor, self.columns(cursor, {}), source, True, self.given)
+        if not (cures := table.cures()):
             return {}
-        if self.kind == "csv":
-            return {option: struct({**own, **wider})}
-        cure = {"columns": struct({**columns, **wider})}
-        try:
-            rows(cursor, f"FROM {self.call(cure)} LIMIT 2048")
-        except duckdb.Error:  # with `columns`, it no longer guesses how dates are spelled
-            return self.exact()
-        return cure
+        # DuckDB refuses a key that its sample lacks, but with `columns` it would drop that key.
+        whole_reading = f"SELECT count(COLUMNS(*)) FROM {self.call({'ignore_errors': 'false'})}"
+        if any(leaf.type == "null" for leaf in cures) or not succeeds(whole_reading):
+            table = table._replace(columns=self.columns(cursor, self.exact()))
+            cures = table.cures()
+        cure = {"columns": struct({**table.columns, **table.retyped(cures)})}
+        # With `columns`, it no longer guesses how dates are spelled.
+        return cure if succeeds(f"FROM {self.call(cure)} LIMIT 2048") else self.exact()
 
     def columns(self, cursor: Any, options: Options) -> dict[str, Any]:
         table = cursor.sql(f"FROM {self.call(options)}")

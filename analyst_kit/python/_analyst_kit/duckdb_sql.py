@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import duckdb
@@ -22,7 +23,13 @@ TAKE_NO_FUNCTION = ("desc", "describe", "show", "summarize", "table")
 BEFORE_A_TABLE = {*TAKE_NO_FUNCTION, "from", "join", "pivot", "unpivot", "using", "(", ":"}
 DEFINITION = r"\s+(?i:as\s*(\(|select\b|from\b))"  # what follows the name of a new table
 # After one of these, a script's files or variables may not be what they are now.
-MAY_CHANGE_FILES = re.compile(r"copy .* to |export |set (variable|file_search_path) ")
+MAY_CHANGE_FILES = re.compile(r"copy .* to |export |set variable ")
+SETS_SEARCH_PATH = re.compile(r"(set|pragma) (\w+ )?.?file_search_path")
+RUN_THEIR_ARGUMENT = ("query", "query_table")
+CAUTION = (
+    "Caution: if query() or query_table() is given a CSV or JSON file here, it may round late"
+    " decimals or lose rows. Use read_csv() or read_json() for a file."
+)
 
 
 class Token(NamedTuple):
@@ -40,9 +47,11 @@ class Edit(NamedTuple):
 
 
 class Script:
-    def __init__(self, connection: Any, text: str, values: Any) -> None:
+    has_search_path = False  # it outlasts its script, and the cursor that looks at files lacks it
+
+    def __init__(self, connection: Any, text: str, values: Any, foreseeable: bool = True) -> None:
         self.connection, self.text, self.values = connection, text, values
-        self.is_foreseeable = True
+        self.is_foreseeable = foreseeable
 
     @cached_property
     def markers(self) -> tuple[Any, ...]:
@@ -52,8 +61,11 @@ class Script:
         edits: list[Edit] = []
         for statement in split(list(tokens_of(self.text)), ";", depth=0):
             edits += self.edits_of(statement)
-            if MAY_CHANGE_FILES.match(" ".join(token.word for token in statement)):
+            words = " ".join(token.word for token in statement)
+            if MAY_CHANGE_FILES.match(words):
                 self.is_foreseeable = False
+            if SETS_SEARCH_PATH.match(words):
+                Script.has_search_path = True
         return edited(self.text, edits)
 
     def edits_of(self, tokens: list[Token]) -> Iterator[Edit]:
@@ -62,11 +74,16 @@ class Script:
         if tokens[0].word == "copy":
             yield from self.copy(tokens)
         for index, token in enumerate(tokens[1:], 1):
-            reader = READER.fullmatch(tokens[index - 1].word)
+            before = tokens[index - 1]
+            reader = READER.fullmatch(before.word)
             if reader and token.word == "(":
                 yield from self.call(reader[1] or reader[2], tokens[index:])
-            elif may_precede_a_table(tokens[index - 1]):
-                yield from self.table(tokens[index - 1], dotted_name(tokens, index))
+            elif before.word in RUN_THEIR_ARGUMENT and token.word == "(":
+                if may_precede_a_table(tokens[index - 2]):
+                    is_in_macro = any(each.word in ("macro", "function") for each in tokens[:5])
+                    yield from self.inner_query(before, in_brackets(tokens[index:]), is_in_macro)
+            elif may_precede_a_table(before):
+                yield from self.table(before, dotted_name(tokens, index))
 
     def call(self, kind: str, tokens: list[Token]) -> Iterator[Edit]:
         """The tokens start at the bracket after a reader's name."""
@@ -82,6 +99,26 @@ class Script:
                 old = named[name]
                 yield Edit(old[0].start, old[-1].end, replacing(self.source(old), added.pop(name)))
             yield Edit(inside[-1].end, inside[-1].end, last_arguments(added))
+
+    def inner_query(self, function: Token, inside: list[Token], in_macro: bool) -> Iterator[Edit]:
+        if not inside:
+            return
+        try:
+            with self.connection.cursor() as cursor:
+                (values,) = cursor.execute(f"SELECT {self.filled_in(inside)}").fetchall()
+        except (duckdb.Error, ValueError):
+            is_bare_name = len(inside) == 1 and inside[0].word.strip('"').isidentifier()
+            if is_bare_name and not in_macro:
+                return
+            values = (None,)
+        if values[0] is None:  # a variable, a macro's argument or a parameter with no value yet
+            caution_once()
+            return
+        text = str(values[0]) if function.word == "query" else union_of_files(*values)
+        better = Script(self.connection, text, None, self.is_foreseeable).mended()
+        if better != text:
+            argument = replacing(f"row({self.source(inside)})", literal(better))
+            yield Edit(function.start, inside[-1].end, f"query({argument}")
 
     def table(self, before: Token, tokens: list[Token]) -> Iterator[Edit]:
         parts = tuple(unquoted(self.source([token])) for token in tokens[::2])
@@ -131,7 +168,8 @@ class Script:
 
     def needed(self, kind: str, files: str, given: Options) -> Options:
         reading = Reading(kind, files, given)
-        return reading.needed(self.connection) if self.is_foreseeable else reading.exact()
+        can_look = self.is_foreseeable and not self.has_search_path
+        return reading.needed(self.connection) if can_look else reading.exact()
 
     def parses(self, edit: Edit) -> bool:
         try:
@@ -151,6 +189,25 @@ class Script:
             return _literal_text(self.text[:end], markers, self.values)[start:]
         except (LookupError, StopIteration, TypeError, ValueError, duckdb.Error):  # it has none
             return self.source(tokens)
+
+
+@cache
+def caution_once() -> None:
+    print(CAUTION, file=sys.stderr)
+
+
+def union_of_files(tables: object, by_name: object = False, *_: object) -> str:
+    """What `query_table` runs, or nothing if it is given no file."""
+    names = list(map(str, tables if isinstance(tables, list) else [tables]))
+    if not any(map(FILE_NAME.fullmatch, names)):
+        return ""
+    queries = (
+        f"FROM {literal(name)}"
+        if FILE_NAME.fullmatch(name)
+        else f"FROM query_table({literal(name)})"
+        for name in names
+    )
+    return (" UNION ALL BY NAME " if by_name else " UNION ALL ").join(queries)
 
 
 def tokens_of(text: str) -> Iterator[Token]:

@@ -79,6 +79,10 @@ def written(name, text):
         ('"towns.csv" WHERE towns.paid > 0', 152),
         ("'it''s é.TSV'", 152),
         ("(SELECT 'é', 'towns.csv') a, t: 'towns.csv'", 152),
+        ("read_csv('late.csv', auto_detect = 1, all_varchar = 0)", LATE),
+        ("query_table('late.csv')", LATE),
+        ("query_table(['towns.csv', 'late.jsonl'], true)", LATE + 152),
+        ("query('FROM ' || $$'late.csv'$$)", LATE),
         ("range(1) JOIN 'towns.csv' ON true", 152),
         ("(TABLE 'towns.csv')", 152),
         ("(SELECT count AS paid FROM (SUMMARIZE 'towns.csv') LIMIT 1)", 152),
@@ -93,6 +97,7 @@ def test_however_sql_names_it(db, source, total):
 
 WAYS = {
     "parameter": lambda db, file: db.execute("SELECT ?, sum(paid) FROM read_csv(?)", [0, file]).fetchone()[1:],
+    "query_table": lambda db, file: db.execute("SELECT sum(paid) FROM query_table(?)", [file]).fetchone(),
     "named": lambda db, file: db.sql("FROM read_csv($f)", params={"f": [file]}).sum("paid").fetchone(),
     "module": lambda db, file: duckdb.execute(query=f"SELECT sum(paid) FROM '{file}'").fetchone(),
     "statement": lambda db, file: db.execute(*db.extract_statements(f"SELECT sum(paid) FROM '{file}'")).fetchone(),
@@ -125,6 +130,23 @@ def test_however_a_script_loads_it(db, script, file, total):
     assert db.execute("SELECT sum(paid) FROM t").fetchall() == [(total,)]
 
 
+def test_a_file_that_is_found_by_the_search_path(db, monkeypatch):
+    monkeypatch.setattr(Script, "has_search_path", False)
+    written("months/far.txt", FILES["late.csv"])
+    query = "SELECT sum(paid) FROM read_csv(['plain.csv', 'far.txt'], union_by_name = true)"
+    with duckdb.connect(config={"file_search_path": "months"}) as configured:
+        assert configured.execute(query).fetchall() == [(LATE + 1,)]
+    db.execute("SET file_search_path = 'months'")
+    assert db.execute(query).fetchall() == [(LATE + 1,)]
+
+
+def test_a_table_whose_name_is_not_known_yet_gets_a_caution(db, capsys):
+    db.execute("CREATE TEMP TABLE t AS SELECT 7; FROM query_table('t'), query_table(t), query('FROM t')")
+    assert capsys.readouterr().err == ""
+    assert db.sql("CREATE TEMP MACRO m(name) AS TABLE FROM query_table(name); FROM m(t)").fetchall() == [(7,)]
+    assert capsys.readouterr().err.count("read_csv()") == 1
+
+
 def test_many_files_through_one_statement_and_json_as_a_relation(db):
     db.execute("CREATE TEMP TABLE t (paid DOUBLE)")
     db.executemany("INSERT INTO t SELECT paid FROM read_csv(?)", [["late.csv"], ["towns.csv"]])
@@ -139,6 +161,9 @@ def test_many_files_through_one_statement_and_json_as_a_relation(db):
         ("1", '"1,5"', ", decimal_separator = ','", 1.5),
         (LONG_ID, "0.5", "", Decimal("0.5")),
         ("2026-01-01", "2026-01-01 10:30:00", "", datetime(2026, 1, 1, 10, 30)),
+        ("", "10", "", 10),
+        ("", "0.25", "", 0.25),
+        ("", "007", "", "007"),
         ("a", '"b,c"', "", "b,c"),
         ("a", '"b" c', "", '"b" c'),
     ],
@@ -147,6 +172,20 @@ def test_a_late_field_keeps_its_value(db, early, late, options, value):
     name = written("field.csv", "k,v\n" + f"1,{early}\n" * SAMPLE + f"2,{late}\n")
     ((found,),) = db.execute(f"SELECT v FROM read_csv('{name}'{options}) WHERE k = 2").fetchall()
     assert found == value and type(found) is type(value)
+
+
+@pytest.mark.parametrize(
+    ("early", "late"),
+    [
+        ({"n": 1}, {"n": 0.25, "new": 5}),
+        ({"a": {"n": 1}, "sim": 10**20 + 1}, {"a": {"n": 0.25, "new": 5}, "sim": 10**20 + 1}),
+        ({"n": None, "never": None}, {"n": 0.25, "never": None}),
+        ({"a": {"n": None}}, {"a": {"n": True}}),
+    ],
+)
+def test_a_key_that_is_first_filled_late_keeps_its_value(db, early, late):
+    name = written("keys.jsonl", f"{json.dumps(early)}\n" * SAMPLE + json.dumps(late))
+    assert db.execute(f"SELECT t FROM '{name}' t OFFSET {SAMPLE}").fetchall() == [(late,)]
 
 
 def test_json_keeps_long_ids_and_nested_decimals_beside_dates_in_any_spelling(db):
@@ -193,6 +232,7 @@ def test_a_file_that_is_quoted_with_apostrophes_still_reads(db):
         "COPY t FROM getvariable('f')",
         'WITH "late.csv" AS (SELECT 1) FROM "late.csv"',
         "copy",
+        "FROM query_table('plain.csv'), query('SELECT 1'), query(), query_table([])",
     ],
 )
 def test_other_text_reaches_duckdb_as_it_is(db, query):
