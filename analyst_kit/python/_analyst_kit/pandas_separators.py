@@ -17,7 +17,7 @@ AS_TEXT = {
 }  # fmt: skip
 CAUTION = (
     "Caution: the rows have more fields than the header, so pandas shifted the columns."
-    " If each row ends in a separator, pass index_col=False."
+    " Unless each row starts with a row name, pass index_col=False."
 )
 
 
@@ -63,14 +63,16 @@ def rewind(source: Any, start: int) -> None:
 
 
 def width_if_surplus_is_empty(chunks: Any) -> int | None:
-    """The header's width, if no row has anything past it."""
-    width = None
+    """The header's width, if no row has anything past it. R's rows all have."""
+    width, is_filled = None, set()
     for chunk in chunks:
         surplus = chunk.iloc[:, -chunk.index.nlevels :].fillna("")
-        if any(field.strip() for field in set(surplus.to_numpy().flat)):
+        is_filled |= {bool(field.strip()) for field in set(surplus.to_numpy().flat)}
+        if len(is_filled) > 1:
+            print(CAUTION, file=sys.stderr)
             return None
         width = len(chunk.columns)
-    return width
+    return None if any(is_filled) else width
 
 
 def without_surplus(options: dict[str, Any], engine: str, width: int) -> dict[str, Any]:

@@ -49,9 +49,17 @@ def test_from_any_source_and_with_no_caution(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("rows", ['"r",1,2\n', '"r",1,NA\n', '"r",1,\n' * 10_001 + '"r",1,2\n'], ids=len)
-def test_rs_row_names_are_still_an_index(rows):
+def test_rs_row_names_are_still_an_index(rows, capsys):
     table = pd.read_csv(io.StringIO(f'"a","b"\n{rows}'))
     assert set(table.index) == {"r"} and set(table.a) == {1}
+    assert bool(capsys.readouterr().err) == (",\n" in rows)
+
+
+@pytest.mark.parametrize("rows", ["A,1,\nB,2,late\n", "A,1,early\nB,2\n"])
+@pytest.mark.parametrize("engine", ["c", "python"])
+def test_a_surplus_field_that_only_some_rows_fill_gets_a_caution(capsys, rows, engine):
+    assert list(pd.read_csv(io.StringIO(f"shop,paid\n{rows}"), engine=engine).index) == ["A", "B"]
+    assert capsys.readouterr().err.count("index_col=False") == 1
 
 
 def test_what_cannot_be_mended_gets_a_caution(capsys):
