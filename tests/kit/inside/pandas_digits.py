@@ -1,5 +1,7 @@
 """Every digit that matters is printed."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,6 +51,16 @@ def test_what_was_printed_whole_is_printed_as_before(values):
 @pytest.mark.parametrize("name", PRINTERS)
 def test_there_is_no_exponent_and_no_noise(name):
     assert {"1234567891.23", "0.3"} <= set(PRINTERS[name]([1234567891.23, 0.1 + 0.2]).split())
+
+
+@pytest.mark.parametrize("name", PRINTERS)
+def test_trillions_keep_their_cents(name):
+    assert "12345678901234.56" in PRINTERS[name]([12345678901234.56]).split()
+
+
+def test_tabulate_keeps_the_digits_of_what_is_no_float():
+    cells = [1234567890123456789, Decimal("12345678901234567.89"), np.float32(0.1), 1.5]
+    assert tabulate([[each] for each in cells], tablefmt="plain").split() == list(map(str, cells))
 
 
 def test_summaries_ids_and_small_floats():
