@@ -73,6 +73,27 @@ def test_a_large_file_with_no_wal_is_not_copied(shell, walled):
     assert walled("python3 -", stdin=code) == "11" and not list(shell.temp.iterdir())
 
 
+def test_a_large_file_that_changes_under_its_reader_gets_a_caution(shell):
+    with closing(sqlite3.connect(shell.workspace / "a.db")) as db:
+        db.executescript(ROWS)
+    code = """import sqlite3, _analyst_kit.sqlite_inputs as kit
+kit.LARGE_BYTES, kit.is_input, kit.needs_stand_in = 0, bool, bool
+readers = [sqlite3.connect("a.db") for _ in range(2)]
+kit.native_connect("a.db").executescript("insert into t values (zeroblob(9000))").connection.close()"""
+    (line,) = shell.run("python3 -", stdin=code).stderr.splitlines()
+    assert "a.db changed while" in line
+
+
+def test_an_attach_that_fails_names_a_cure_that_works(walled, inputs):
+    code = f"""import os, sqlite3
+db, name = sqlite3.connect(":memory:"), {ODD_NAME!r}
+sqlite3.connect(name).backup(sqlite3.connect(copy := os.environ["TMPDIR"] + "/copy.db"))
+print(*db.execute("attach ? as a", [copy]).execute("select sum(n) from a.t").fetchone())
+db.execute("attach ? as b", [name])"""
+    said = walled("sh -c 'python3 - 2>&1; true'", stdin=code).splitlines()
+    assert said[0] == "11" and "WAL mode" in said[-1] and ".backup(" in said[-1]
+
+
 @pytest.mark.parametrize("walled", ["mount"], indirect=True)
 def test_a_writer_that_comes_and_goes_tears_no_reading(shell, walled):
     path, done = shell.workspace / "a.db", threading.Event()

@@ -5,27 +5,56 @@ While another program has it open, that file is there, and SQLite's own locks gi
 
 from __future__ import annotations
 
+import atexit
 import os
 import sqlite3
+import sys
 from contextlib import closing
 
 from .places import is_input, temp_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import ModuleType
+    from types import ModuleType, TracebackType
     from typing import Any
 
 CANNOT_MAKE_A_FILE = ("SQLITE_CANTOPEN", "SQLITE_READONLY_DIRECTORY")
 # A copy is safe from a program that starts to write later, so a small file always gets one.
 LARGE_BYTES = 16 << 20
 ATTEMPTS = 20
+ATTACH_NOTE = (
+    "ATTACH cannot open a read-only input in WAL mode, though connect() can. If this is one, attach"
+    " a copy in $TMPDIR, made with sqlite3.connect(input).backup(sqlite3.connect(copy))."
+)
 
 native_connect = sqlite3.connect
+native_excepthook = sys.excepthook
+unlocked: dict[str, str] = {}  # each file that is read in place, and its mark when first opened
 
 
 def apply(library: ModuleType) -> None:
     vars(library)["connect"] = library.dbapi2.connect = connect
+    sys.excepthook = report_with_cure
+    atexit.register(caution_of_changes)
+
+
+def report_with_cure(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    """SQLite opens an attached file by itself, so no stand-in can take its place."""
+    if getattr(error, "sqlite_errorname", None) in CANNOT_MAKE_A_FILE:
+        error.add_note(ATTACH_NOTE)
+    native_excepthook(kind, error, traceback)
+
+
+def caution_of_changes() -> None:
+    for path, mark in unlocked.items():
+        if state(path).get("") != mark:
+            print(
+                f"Caution: {path} changed while it was open, so its figures may be wrong."
+                " Run this again.",
+                file=sys.stderr,
+            )
 
 
 def connect(database: Any, *arguments: Any, **options: Any) -> Any:
@@ -36,7 +65,7 @@ def connect(database: Any, *arguments: Any, **options: Any) -> Any:
     for _ in range(ATTEMPTS):
         if not needs_stand_in(connection):
             return connection
-        if uri := stand_in(path):
+        if uri := in_place(path) or copy_of(path):
             connection.close()
             return native_connect(uri, *arguments, **{**options, "uri": True})
     connection.close()
@@ -44,11 +73,11 @@ def connect(database: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def name_for_the_shell(path: str) -> str:
-    """What the `sqlite3` program should open in its place."""
+    """What the `sqlite3` program should open in its place. It could give no caution."""
     if not is_input(path):
         return path
     with closing(native_connect(path)) as connection:
-        return (needs_stand_in(connection) and stand_in(path)) or path
+        return (needs_stand_in(connection) and copy_of(path)) or path
 
 
 def path_of(name: str) -> str:
@@ -67,14 +96,24 @@ def needs_stand_in(connection: sqlite3.Connection) -> bool:
     return False
 
 
-def stand_in(path: str) -> str | None:
+def in_place(path: str) -> str | None:
+    """A URI for a large file that holds all its rows. It takes no lock, so a writer can tear it."""
+    from urllib.parse import quote
+
+    path = os.path.realpath(path)
+    files = state(path)
+    if "-wal" in files or os.path.getsize(path) <= LARGE_BYTES:
+        return None
+    unlocked.setdefault(path, files[""])
+    return f"file:{quote(os.fsencode(path))}?mode=ro&immutable=1"
+
+
+def copy_of(path: str) -> str | None:
     """A URI that gives all its rows and takes no write. None if the file changed meanwhile."""
     from urllib.parse import quote
 
     path = os.path.realpath(path)
     files = state(path)
-    if "-wal" not in files and os.path.getsize(path) > LARGE_BYTES:
-        return f"file:{quote(os.fsencode(path))}?mode=ro&immutable=1"
     folder = os.path.join(temp_folder(), "-".join(["sqlite", *files.values()]))
     if not os.path.isdir(folder):
         copy_if_unchanged(path, files, folder)
