@@ -20,8 +20,9 @@ PAUSE_SECONDS = 0.1
 class Catalogue:
     def __init__(self, inputs: walk.Inputs) -> None:
         self._inputs = inputs
-        groups = series.grouped(inputs.files)
-        newest = heapq.nlargest(NEWEST_FILES, inputs.files, key=self._changed_at)
+        paths = inputs.listed()
+        groups = series.grouped(paths)
+        newest = heapq.nlargest(NEWEST_FILES, paths, key=self._changed_at)
         self._listed = groups[:MOST_GROUPS]
         self._unlisted = [each for each in groups[MOST_GROUPS:] if not {*newest}.isdisjoint(each)]
         self._is_all = inputs.is_all and len(groups) <= MOST_GROUPS

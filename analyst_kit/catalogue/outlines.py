@@ -57,10 +57,13 @@ class Outlines:
             return os.path.samestat(os.lstat(path), self._files[path])
         return False
 
-    def _version(self, path: str) -> list[list[int]]:
-        """SQLite keeps its newest rows in a file beside the database."""
-        parts = filter(None, (self._files[path], self._files.get(f"{path}-wal")))
-        return [[part.st_ino, part.st_size, part.st_ctime_ns] for part in parts]
+    def _version(self, path: str) -> list[int]:
+        """SQLite keeps its newest rows in a -wal, whose ctime moves whenever root reads it."""
+        file = self._files[path]
+        version = [file.st_ino, file.st_size, file.st_ctime_ns]
+        if log := self._files.get(f"{path}-wal"):
+            version += [log.st_ino, log.st_size, log.st_mtime_ns]
+        return version
 
     def _load(self) -> dict[str, list[Any]]:
         with suppress(OSError, ValueError), open(self._store) as file:

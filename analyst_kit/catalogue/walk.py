@@ -3,6 +3,7 @@
 import os
 import stat
 import time
+from collections.abc import Container
 from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
@@ -23,6 +24,10 @@ class Inputs(NamedTuple):
     folders: dict[str, os.stat_result]
     files: dict[str, os.stat_result]
     is_all: bool
+
+    def listed(self) -> list[str]:
+        """The rows in a -wal are told under its database."""
+        return [path for path in self.files if not is_beside_a_database(path, "-wal", self.files)]
 
     def stamps(self) -> dict[str, int]:
         found = chain(self.folders.items(), self.files.items())
@@ -58,9 +63,14 @@ def find_inputs(hidden_paths: list[str]) -> Inputs:
         for path, status in visible(folder, sorted(names[:most]), hidden):
             if stat.S_ISDIR(status.st_mode):
                 queue.append((f"{path}/", status))
-            elif stat.S_ISREG(status.st_mode):
+            elif stat.S_ISREG(status.st_mode) and not is_beside_a_database(path, "-shm", files):
                 files[path] = status
     return Inputs(folders, files, is_all and len(queue) <= MOST_FOLDERS)
+
+
+def is_beside_a_database(path: str, ending: str, files: Container[str]) -> bool:
+    """SQLite's -shm holds no data, and changes whenever anybody reads."""
+    return path.endswith(ending) and path.removesuffix(ending) in files
 
 
 def is_there(path: str) -> bool:

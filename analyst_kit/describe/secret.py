@@ -7,14 +7,16 @@ from itertools import chain
 WITHHELD = "rows not shown, since they may hold a secret"
 
 SECRET = re.compile(
-    r"pass ?(word|wort|wd|phrase|code|key)|\b(pwd?|pin|cvv|cvc|otp|totp|dsn|senha)\b"
+    r"pass ?(word|w[oö]rt|wd|phrase|code|key)|pwd\b|\b(pw|pin|cvv|cvc|otp|totp|dsn|senha)\b"
     r"|secrets?\b|secret ?(key|access)|credential|bearer|authorization|connection ?string"
     r"|(api|access|private|auth|licen[cs]e|ssh|signing|encryption) ?key"
     r"|(api|access|auth|refresh|session) ?token|\btoken\b|(recovery|backup) codes?"
+    r"|(db|user|admin|root|account|app|master)(pass|key)\b"
     r"|kennwort|mot de passe|contrase|wachtwoord|hasło|пароль|密码|密碼|パスワード|비밀번호"
 )
 # Often an id or a count, as in `product_key`.
 SECRET_UNLESS_NUMBERS = re.compile(r"\b(keys?|tokens|pass|auth|hash|salt|cookie)\b")
+VARIABLE = re.compile(r"[A-Z]_(KEY|PASS)$")
 URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 ASSIGNMENT = re.compile(r"[=:]\s*\S| is ")
 PLAIN_WORDS = re.compile(r"([^\W\d]| )*")
@@ -29,6 +31,8 @@ def is_mentioned(text: str) -> bool:
 def is_in_table(title: str, names: Sequence[object], rows: Sequence[Sequence[object]]) -> bool:
     """Values count too, since a table of settings has its names down the side."""
     if any(is_mentioned(str(cell)) for cell in chain([title], names, *rows)):
+        return True
+    if any(VARIABLE.search(str(cell)) for cell in chain(*rows)):
         return True
     return any(
         SECRET_UNLESS_NUMBERS.search(words_of(str(name)))

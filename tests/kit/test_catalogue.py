@@ -163,6 +163,10 @@ def test_no_secret_is_offered_in_any_format(workspace, put, catalogue):
         "settings.csv": "name,value\nhost,db\nDB_PASSWORD,hush\n",
         "urls.csv": "name,url\nmain,postgres://me:hush@db/shop\n",
         "nested.jsonl": '{"shop": 1, "login": {"token": "hush"}}\n' * 2,
+        "glued.csv": "shop,userpwd\nA,hush\n",
+        "account.csv": "shop,accountkey\nA,hush\n",
+        "plural.csv": "shop,Passwörter\nA,hush\n",
+        "variables.json": '[{"name": "STRIPE_KEY", "value": "hush"}]',
         "users.json": '[{"shop": 1, "pwd": "hush"}]',
     }
     put(with_names)
@@ -274,7 +278,13 @@ def test_rows_that_are_only_in_a_write_ahead_log_are_counted_as_they_come(worksp
             shutil.copy(workspace / f"live.db{ending}", workspace / f"copy.db{ending}")
         assert catalogue().text.count("'t', 1 row,") == 2
         database.execute("insert into t values (2)")
-        assert "'t', 2 rows," in catalogue().entries["live.db"]
+        (workspace / "no database-shm").touch()
+        run = catalogue()
+        (workspace / "live.db-wal").chmod(0o644)  # moves its ctime, as a reader who is root does
+        assert catalogue().texts == [run.text]
+    assert "'t', 2 rows," in run.entries["live.db"]
+    assert list(run.entries) == ["copy.db", "live.db", "no database-shm"]
+    assert run.stamps.keys() - run.entries.keys() == {"./", "copy.db-wal", "live.db-wal"}
 
 
 def test_a_fault_of_the_machine_is_not_remembered(put, catalogue):
