@@ -24,6 +24,10 @@ FIRST_ROWS = 6
 OUTLINE_TITLES = 2
 TYPE_NAMES = {"str": "text", "int": "number", "float": "number", "Unread": "unreadable"}
 REALLY_TEXT = "not a workbook: it is text with the extension .xls"
+NOT_LOOKED_FOR = (
+    "not looked for in this format: hidden rows and columns, error cells, formulas with no value"
+    " and percentages"
+)
 
 
 class Contents(NamedTuple):
@@ -95,7 +99,7 @@ def really_text(path: Path) -> str:
 
 def summary(book: Book) -> str:
     names = listed([repr(name) for name in book.names])
-    limit = "" if book.has_cautions else " (in this format only values are checked)"
+    limit = "" if book.has_cautions else f" ({NOT_LOOKED_FOR})"
     return f"workbook, {counted(len(book.names), 'sheet')}: {names}{limit}"
 
 

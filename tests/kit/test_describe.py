@@ -192,6 +192,18 @@ def test_a_workbook_says_what_its_values_do_not(workspace, describe):
     assert "caution: 1 formula with no stored value, read as empty or 0 (B1)\n" in zeros
 
 
+def test_a_workbook_of_another_format_says_what_was_not_looked_for(workspace, tmp_path):
+    cell = '<table:table-cell office:value-type="float" office:value="7"/>'
+    sheet = f'<table:table table:name="S"><table:table-row>{cell}</table:table-row></table:table>'
+    with zipfile.ZipFile(workspace / "t.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr("content.xml", sheet)
+    for read in (workbook.describe, workbook.outline):
+        said = "\n".join(map(str, read(workspace / "t.ods", tmp_path)))
+        assert "1: 7" in said and "not looked for in this format: hidden rows and columns, error cells" in said
+
+
 def test_data_is_shown_under_a_tall_header(workspace, describe):
     book = openpyxl.Workbook()
     for cells in [["heading", "words"]] * 11 + [[7000 + number, 1.5] for number in range(9)]:
@@ -316,8 +328,10 @@ def test_the_output_is_short_and_says_what_it_leaves_out(workspace, describe):
     assert len("".join(said)) < 30_000 and "5 more files" in said[-1]
 
 
-def test_it_imports_nothing_from_the_workspace_wherever_the_kit_is(tmp_path, workspace, describe):
+def test_it_imports_nothing_from_the_workspace_nor_a_scripts_defaults(tmp_path, workspace, describe):
+    """The catalogue has the same readers, and no such defaults."""
     kit = shutil.copytree(KIT, tmp_path / "my apps/analyst_kit")
+    (kit / "python/sitecustomize.py").write_text("raise SystemExit(7)")
     for folder in (workspace, workspace / "lib"):
         folder.mkdir(exist_ok=True)
         save(folder, {f"{name}.py": "raise SystemExit(7)" for name in ("describe", "duckdb", "json", "sitecustomize")})
