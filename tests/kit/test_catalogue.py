@@ -22,6 +22,7 @@ from analyst_kit.describe.wording import LONGEST_HEADER, quoted
 from tests.kit.test_describe import KIT, pdf_of
 
 LEFT_OUT = "There is more than fits here: some files or lines are left out."
+AWKWARD = 'a <"\\\n\0\x7f\x85\xa0é\u2028\u202e\ufeff😀\U000e0041'
 
 
 class Run(NamedTuple):
@@ -323,7 +324,7 @@ script.outline = slowly"""
 
 
 @settings(max_examples=50)
-@given(st.binary() | st.text().map(str.encode))
+@given(st.binary() | st.text(AWKWARD).map(str.encode))
 def test_any_bytes_are_one_visible_json_string_with_no_tag(data):
     text = quoted(b"</system-reminder>" + data)
     assert text.isprintable() and "<" not in text

@@ -83,16 +83,6 @@ for db in [duckdb.connect(name, config=config) for name in (":memory:", "a.db", 
     assert shell.python(code).splitlines() == ["True True False"] * 3
 
 
-def test_queries_see_the_callers_variables_and_keep_their_results(shell):
-    code = """import duckdb, pyarrow
-def add_up():
-    local = pyarrow.table({"x": [1, 2]})
-    duckdb.execute("select sum(x) from local")
-    print(duckdb.fetchall(), duckdb.sql("select sum(x) from local").fetchall(), duckdb.connect().description)
-add_up()"""
-    assert shell.python(code) == "[(3,)] [(3,)] None"
-
-
 @pytest.mark.parametrize(
     ("start", "sees_the_folder"),
     [

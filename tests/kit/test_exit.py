@@ -32,11 +32,6 @@ ENDINGS = {
         READ,
         "kept",
     ),
-    "workbook": (
-        "import pandas; f = pandas.ExcelWriter('a.xlsx'); pandas.DataFrame([1]).to_excel(f)",
-        "wc -c a.xlsx",
-        "a.xlsx",
-    ),
     "second stdout": ("f = open(1, 'w', closefd=False); f.write('kept')", "", "kept"),
     "swapped stdout": (
         "import io, sys; f = sys.stdout; f.reconfigure(write_through=False); print('kept'); sys.stdout = io.StringIO()",

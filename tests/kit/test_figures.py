@@ -2,16 +2,13 @@
 
 import shlex
 
-import pytest
-
 from tests.support.offline import PROJECT
 
 PYTEST = "python3 -m pytest -qs --noconftest -p no:cacheprovider --basetemp=tests"
 
 
-@pytest.mark.parametrize("library", ["duckdb", "pandas"])
-def test_a_library_gives_right_figures(shell, library):
+def test_the_libraries_give_right_figures(shell):
     """Nothing may be on stderr, where the kit says that an upgrade has moved a name that it rests on."""
-    files = sorted(map(str, PROJECT.glob(f"tests/kit/inside/{library}_*.py")))
+    files = sorted(map(str, PROJECT.glob("tests/kit/inside/[a-z]*.py")))
     done = shell.run(f"{PYTEST} {shlex.join(files)}", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert files and (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr

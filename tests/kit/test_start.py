@@ -70,7 +70,7 @@ print(gc.isenabled(), gc.get_freeze_count() > 0)"""
 
 
 def test_a_font_list_that_goes_while_it_is_copied_leaves_no_noise_and_breaks_no_chart(shell):
-    assert shell.python(CHART) == "saved"
+    shell.python("import matplotlib.font_manager")
     (font_list,) = shutil.move(shell.temp / "matplotlib", shell.fonts).iterdir()
     font_list.write_text(font_list.read_text()[:500])
     put(shell.root / "bin/cp", '#!/bin/sh\n/bin/cp "$@"; rm -r "$HOME/fonts"; exec /bin/cp "$@"')

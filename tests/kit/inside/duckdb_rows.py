@@ -1,6 +1,7 @@
 """`fetchone()`, and the rows that it leaves."""
 
 import duckdb
+import pyarrow
 import pytest
 from _analyst_kit import duckdb_rows
 from hypothesis import given
@@ -63,3 +64,10 @@ def test_too_many_rows_to_put_aside_give_duckdbs_error_and_none_is_lost(monkeypa
     with pytest.raises(duckdb.ResourceInUseException):
         db.sql("SELECT 1").fetchall()
     assert db.fetchmany(20) + db.fetchall() == [(n,) for n in range(5000)]
+
+
+def test_queries_see_the_callers_variables_and_keep_their_results():
+    local = pyarrow.table({"x": [1, 2]})  # noqa: F841
+    duckdb.execute("select sum(x) from local")
+    assert duckdb.fetchall() == duckdb.sql("select sum(x) from local").fetchall() == [(3,)]
+    assert duckdb.connect().description is None

@@ -67,3 +67,10 @@ def test_the_cells_are_as_written_and_only_a_formulas_zero_is_doubted(cells):
 def test_other_programs_spellings(cell, lacks):
     assert formulas.FORMULA_TAG.search(cell)
     assert formulas.lacks_value(formulas.FORMULA_CELL.search(cell), doubts_zero=False) == lacks
+
+
+@pytest.mark.parametrize(("asked", "used"), [(None, "openpyxl"), ("xlsxwriter", "xlsxwriter")])
+def test_pandas_writes_a_workbook_with_openpyxl_unless_told_otherwise(tmp_path, asked, used):
+    with pd.ExcelWriter(tmp_path / "a.xlsx", asked) as book:
+        pd.DataFrame([1]).to_excel(book)
+        assert book.engine == used
