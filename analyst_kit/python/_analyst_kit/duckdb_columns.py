@@ -15,6 +15,7 @@ SIGNS = {
     "fraction": "{number} <> trunc({number})",
     "long": f"abs({{number}}) >= {LONG}",
     "time": "contains({text}, ':')",
+    "zone": "{text} LIKE '%:%+%' OR {text} LIKE '%:%-%'",
     "not_digits": "NOT regexp_full_match({text}, '-?[0-9]+')",
     "not_number": "NOT regexp_full_match({text}, '-?(0|[1-9][0-9]{{0,14}})([.][0-9]+)?')",
     "filled": "{text} IS NOT NULL",
@@ -74,6 +75,8 @@ class Table(NamedTuple):
             return ["fraction", "long"]
         if self.is_json:
             return ["long"] if leaf.type == "double" else []
+        if leaf.type == "timestamp":
+            return [] if self.given.keys() & {"timestampformat", "timestamp_format"} else ["zone"]
         has_format = self.given.keys() & {"dateformat", "date_format"}
         return ["time"] if leaf.type == "date" and not has_format else []
 
@@ -117,6 +120,8 @@ def cure(leaf: Leaf, signs: set[str]) -> str | None:
         return None
     if "filled" in signs:
         return "DOUBLE" if "not_digits" in signs else "BIGINT"
+    if "zone" in signs:
+        return "TIMESTAMPTZ"
     if "time" in signs:
         return "TIMESTAMP"
     if "fraction" in signs:

@@ -24,6 +24,8 @@ BEFORE_A_TABLE = {*TAKE_NO_FUNCTION, "from", "join", "pivot", "unpivot", "using"
 DEFINITION = r"\s+(?i:as\s*(\(|select\b|from\b))"  # what follows the name of a new table
 # After one of these, a script's files or variables may not be what they are now.
 MAY_CHANGE_FILES = re.compile(r"copy .* to |export |set variable ")
+# In a database file, these outlast the script, and so the version of a file that they name.
+MAY_BE_SAVED = re.compile(r"create (or replace )?(view|macro|function) ")
 SETS_SEARCH_PATH = re.compile(r"(set|pragma) (\w+ )?.?file_search_path")
 RUN_THEIR_ARGUMENT = ("query", "query_table")
 CAUTION = (
@@ -60,8 +62,10 @@ class Script:
     def mended(self) -> str:
         edits: list[Edit] = []
         for statement in split(list(tokens_of(self.text)), ";", depth=0):
-            edits += self.edits_of(statement)
             words = " ".join(token.word for token in statement)
+            if MAY_BE_SAVED.match(words) and self.has_database_file():
+                self.is_foreseeable = False
+            edits += self.edits_of(statement)
             if MAY_CHANGE_FILES.match(words):
                 self.is_foreseeable = False
             if SETS_SEARCH_PATH.match(words):
@@ -170,6 +174,11 @@ class Script:
         reading = Reading(kind, files, given)
         can_look = self.is_foreseeable and not self.has_search_path
         return reading.needed(self.connection) if can_look else reading.exact()
+
+    def has_database_file(self) -> bool:
+        query = "FROM duckdb_databases() WHERE path IS NOT NULL AND NOT readonly"
+        with self.connection.cursor() as cursor:
+            return bool(cursor.execute(query).fetchall())
 
     def parses(self, edit: Edit) -> bool:
         try:

@@ -255,6 +255,20 @@ def test_a_file_is_looked_at_again_once_it_has_changed(db):
         assert db.execute(f"SELECT sum(n) FROM '{name}'").fetchall() == [(SAMPLE + last,)]
 
 
+def test_a_saved_view_is_right_after_its_file_was_replaced():
+    name = written("viewed.csv", "paid\n1\n")
+    duckdb.connect("saved.duckdb").execute(f"CREATE OR REPLACE VIEW v AS FROM '{name}'").close()
+    written(name, FILES["late.csv"])
+    with duckdb.connect("saved.duckdb") as saved:
+        assert saved.execute("SELECT sum(paid) FROM v").fetchall() == [(LATE,)]
+
+
+def test_a_late_time_zone_counts(db):
+    db.execute("SET TimeZone = 'UTC'")
+    name = written("zones.csv", "t\n" + "2026-01-01 10:00:00\n" * SAMPLE + "2026-01-01 10:00:00-05:00\n")
+    assert db.execute(f"SELECT epoch(max(t)) - epoch(min(t)) FROM '{name}'").fetchall() == [(5 * 3600,)]
+
+
 def test_a_pipe_is_read_once(db):
     with subprocess.Popen(["cat", "plain.csv"], stdout=subprocess.PIPE) as cat:
         assert db.execute(f"FROM read_csv('/dev/fd/{cat.stdout.fileno()}')").fetchall() == [("Delft", 1)]
