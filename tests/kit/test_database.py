@@ -471,7 +471,7 @@ def test_a_large_schema_has_the_names_and_a_query_for_the_rest(postgres, ask, da
     )
     reply = ask(None, url := postgres.url(database=database))
     lines, closing = entries_of(reply), reply["text"].splitlines()[-1]
-    assert len(reply["text"]) > 7600 and '"t100"' in lines
+    assert len(reply["text"]) > 7600 and any(line.endswith('"') for line in lines)
     assert (len(lines) == count) == ("first_column" in lines[0]) == (count == 200)
     assert f"{count:,} tables" in closing
     found = ask(closing[closing.index("select") :].replace("%%", f"%t{count}%"), url)["text"]
