@@ -127,13 +127,16 @@ from translator import (
     YesOrNo,
     clip,
     config_dir,
+    delete_transcript,
     lines_backwards,
     log,
     log_bug,
     private_paths,
+    remove_traces,
     unless_unreadable,
     warn,
     way_round_the_wall,
+    write_a_probe,
 )
 
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
@@ -1138,9 +1141,11 @@ class Scheduler:
                 self._check_idle(found)
                 async with self.record.deleting(session_id):
                     if found.transcript:  # otherwise one of that name is another workspace's
-                        await run_in_threadpool(self.pool.transcripts.delete, session_id)
+                        await run_in_threadpool(
+                            delete_transcript, self.pool.transcripts.path(session_id)
+                        )
         await self.pool.release(session_id)
-        await run_in_threadpool(self.pool.transcripts.remove_traces, session_id)
+        await run_in_threadpool(remove_traces, session_id)
 
     def _check_budget(self, question: Question) -> None:
         most = self.settings.max_budget_usd
@@ -1436,7 +1441,7 @@ class Problems:
                 self._rehearsal_holds_until = 0.0  # if it fails, the next turn tries too
                 self._record.rehearse(with_a_key=thorough)
                 self._rehearsal_holds_until = time.monotonic() + REHEARSAL_SECONDS
-            self._pool.transcripts.rehearse()
+            write_a_probe(self._pool.transcripts.folders()[0])
         except OSError as error:
             if error.errno not in OUT_OF_DESCRIPTORS:
                 return Failure.cannot_store(explained(error))
@@ -1623,7 +1628,7 @@ class Conversations:
 
     def latest_feed(self, session_id: str) -> Feed | None:
         latest = self._record.latest(session_id)
-        exists = self._transcripts.exists(session_id) or awaits_its_transcript(latest)
+        exists = os.path.exists(self._transcripts.path(session_id)) or awaits_its_transcript(latest)
         with unless_unreadable():
             return self._record.feed_of(latest) if latest and exists else None
         return None

@@ -19,7 +19,8 @@ Options                     what an engine is started with
 
 Last, files and processes:
 
-Transcripts                 the engine's file of each conversation
+Reading transcripts         the engine's file of each conversation
+Writing to transcripts      the few times that we do
 Rows                        one line of a transcript, checked
 An engine's process         its start and its end
 Temp folders                where an engine and its commands keep their drafts
@@ -1779,9 +1780,11 @@ class Engine:
     def _prepare_to_resume(self) -> None:
         self._conversation.totals = self._transcripts.totals(self.session_id)
         transcript = self._transcripts.read(self.session_id) or Transcript()
-        self._transcripts.point_to_end(self.session_id, transcript)
+        path = self._transcripts.path(self.session_id)
+        if last_row_id := transcript.last_row_id:
+            point_to_end(path, last_row_id)
         if self._guard.awaits_approved_call:
-            self._transcripts.bring_forward(self.session_id)
+            bring_deferred_call_forward(path)
         self._conversation.memory = transcript.memory()
         self._conversation.transcript_size = self._transcripts.size(self.session_id)
 
@@ -1825,8 +1828,8 @@ class Engine:
         self._process.kill()
 
     def _tidy(self) -> None:
-        if self._transcripts.delete_if_empty(self.session_id) and not self.blank:
-            self._transcripts.remove_traces(self.session_id)  # another replica deleted it
+        if delete_if_empty(self._transcripts.path(self.session_id)) and not self.blank:
+            remove_traces(self.session_id)  # another replica deleted it
 
     def has_drawn_a_chart(self) -> bool:
         return self._process.temp_folders.has_font_cache()
@@ -2066,13 +2069,10 @@ def uses(provider: str) -> bool:
     return flag.strip().lower() in ("1", "true", "yes", "on")
 
 
-# --- Transcripts ---
+# --- Reading transcripts ---
 
 TITLE_CHARS = 100
-PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
-RECENT_BYTES = 1 << 19
 CLOCK_SLACK_SECONDS = 1  # some file systems keep coarse times
-ENGINE_FILE = ".claude.json"  # the engine's own state, with the id of the last conversation
 LONGEST_FOLDER_NAME = 200  # the engine cuts a longer one, and adds a hash
 
 HistoryEvent = Progress | UserMessage
@@ -2171,7 +2171,7 @@ class Transcripts:
         self._summaries: dict[TranscriptFile, Summary | None] = {}
 
     def read(self, session_id: str) -> Transcript | None:
-        with unless_unreadable(), self._path(session_id).open("rb") as file:
+        with unless_unreadable(), self.path(session_id).open("rb") as file:
             rows = tuple(rows_in(file, CHAINED))
             if self._first_question(rows) is not None:
                 return Transcript(rows)
@@ -2181,34 +2181,6 @@ class Transcripts:
         """Those that an engine would count on from, if it resumed the conversation now."""
         rows = self._latest_rows(session_id, b'"cost-state"')
         return next((row.totals for row in rows if row.totals), Totals())
-
-    def point_to_end(self, session_id: str, transcript: Transcript) -> None:
-        """An engine resumes from the row that the last one to leave has named.
-
-        If a signal ended one that had been left behind, that is not the last row.
-        """
-        end = transcript.last_row_id
-        if end is None:
-            return
-        with self._path(session_id).open("a+b") as file:
-            last = next(rows_in(lines_backwards(file), b'"last-prompt"'), None)
-            if last and last.points_to != end:
-                pointer = {"type": "last-prompt", "leafUuid": end, "sessionId": session_id}
-                append_line(file, json.dumps(pointer, separators=(",", ":")).encode() + b"\n")
-
-    def bring_forward(self, session_id: str) -> None:
-        """Repeat the deferred call's line, if later lines have buried it.
-
-        The engine looks for it in the last 1 MiB only, and a picture read beside it can fill that.
-        """
-        with self._path(session_id).open("a+b") as file:
-            buried_bytes = 0
-            for line in lines_backwards(file):
-                if any(row.deferred_call for row in rows_in([line], b'"hook_deferred_tool"')):
-                    if buried_bytes and buried_bytes + len(line) > RECENT_BYTES:
-                        append_line(file, line)
-                    return
-                buried_bytes += len(line)
 
     def newest(self, count: int, unsaved: list[Summary]) -> list[Summary]:
         """`unsaved` stand in for conversations so new that the engine has not yet written them."""
@@ -2233,15 +2205,17 @@ class Transcripts:
         self, session_id: str, size_before: int, last_message_id: str | None
     ) -> int | None:
         """The file's size, unless a row of the turn is missing. Each names the row before it."""
-        with unless_unreadable(), self._path(session_id).open("rb") as file:
+        with unless_unreadable(), self.path(session_id).open("rb") as file:
             file.seek(size_before)
             new_rows = list(rows_in(file, CHAINED))
             size = file.tell()
             needed = {last_message_id} | {row.parent_id for row in new_rows}
             needed_earlier = needed - {None} - {row.id for row in new_rows}
-            marks = (f'"uuid":"{row_id}"'.encode() for row_id in needed_earlier)
-            if new_rows and all(any(m in line for line in lines_backwards(file)) for m in marks):
-                return size
+            for row in rows_in(lines_backwards(file, end=size_before), CHAINED):
+                if not needed_earlier:
+                    break
+                needed_earlier.discard(row.id)
+            return size if new_rows and not needed_earlier else None
         return None
 
     def api_error(self, session_id: str, after: int) -> str:
@@ -2250,53 +2224,21 @@ class Transcripts:
         return next((row.api_error for row in rows if row.api_error), "")
 
     def _latest_rows(self, session_id: str, mark: bytes, after: int = 0) -> Iterator[Row]:
-        with unless_unreadable(), self._path(session_id).open("rb") as file:
+        with unless_unreadable(), self.path(session_id).open("rb") as file:
             yield from rows_in(lines_backwards(file, after), mark)
-
-    def rehearse(self) -> None:
-        """Raises whatever would keep an engine from storing a conversation now."""
-        write_a_probe(self._folders()[0])
-
-    def exists(self, session_id: str) -> bool:
-        return os.path.exists(self._path(session_id))
 
     def size(self, session_id: str) -> int:
         """0 if there is no transcript."""
         try:
             # Unlike a stat, opening it refreshes a network share's cache.
-            with self._path(session_id).open("rb") as file:
+            with self.path(session_id).open("rb") as file:
                 return file.seek(0, os.SEEK_END)
         except FileNotFoundError:
             return 0
 
     def side_folder(self, session_id: str) -> Path:
         """The engine's folder for a conversation's long outputs, which is deleted with it."""
-        return self._path(session_id).with_suffix("")
-
-    def delete(self, session_id: str) -> None:
-        side_folder = self.side_folder(session_id)
-        self._path(session_id).unlink(missing_ok=True)
-        shutil.rmtree(side_folder, ignore_errors=True)
-
-    def delete_if_empty(self, session_id: str) -> bool:
-        """An engine writes to its conversation as it leaves, even a blank or a deleted one."""
-        with suppress(OSError), self._path(session_id).open("rb") as file:
-            if all(row.question is None for row in rows_in(file, ASKED)):
-                self.delete(session_id)
-                return True
-        return False
-
-    def remove_traces(self, session_id: str) -> None:
-        """What else names a deleted conversation, once its engine has gone."""
-        config = config_dir()
-        shutil.rmtree(config / "session-env" / session_id, ignore_errors=True)
-        copies = config.glob(f"backups/{ENGINE_FILE}*")
-        live_engines = config.glob("sessions/*.json")  # another replica's may still be in it
-        for path in (config / ENGINE_FILE, *copies, *live_engines):
-            # In place and at the same length, since an engine may be reading or replacing it.
-            with suppress(OSError), path.open("r+b") as file:
-                for named in re.finditer(session_id.encode(), file.read()):
-                    os.pwrite(file.fileno(), str(uuid.UUID(int=0)).encode(), named.start())
+        return self.path(session_id).with_suffix("")
 
     def _summary(self, path: Path) -> Summary | None:
         with unless_unreadable(), path.open("rb") as file:
@@ -2321,7 +2263,7 @@ class Transcripts:
         return None
 
     def _files(self) -> Iterator[TranscriptFile]:
-        for folder in self._folders():
+        for folder in self.folders():
             with unless_unreadable(), os.scandir(folder) as entries:
                 for entry in entries:
                     if entry.name.endswith(".jsonl"):
@@ -2329,25 +2271,12 @@ class Transcripts:
                             status = entry.stat()
                             yield TranscriptFile(status.st_mtime, status.st_size, entry.path)
 
-    def _path(self, session_id: str) -> Path:
-        paths = [folder / f"{session_id}.jsonl" for folder in self._folders()]
+    def path(self, session_id: str) -> Path:
+        paths = [folder / f"{session_id}.jsonl" for folder in self.folders()]
         return next(filter(os.path.exists, paths), paths[0])
 
-    def _folders(self) -> list[Path]:
+    def folders(self) -> list[Path]:
         return folders_named_for(self._workspace, config_dir() / "projects")
-
-
-def append_line(file: BinaryIO, line: bytes) -> None:
-    """A killed engine can leave half a line."""
-    file.seek(-1, os.SEEK_END)
-    file.write(line if file.read() == b"\n" else b"\n" + line)
-
-
-def write_a_probe(folder: Path) -> None:
-    """In that folder, or else where it would be made."""
-    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-    with tempfile.TemporaryFile(dir=nearest) as probe:
-        probe.write(bytes(PROBE_BYTES))  # an empty file would fit on a full disk
 
 
 def folders_named_for(workspace: Path, parent: Path) -> list[Path]:
@@ -2365,6 +2294,83 @@ def folders_named_for(workspace: Path, parent: Path) -> list[Path]:
     return [parent / name for name in dict.fromkeys(names)]
 
 
+def config_dir() -> Path:
+    """Where the engine keeps conversations and the login."""
+    named = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
+    return Path(unicodedata.normalize("NFC", str(named)))  # the engine composes its accents
+
+
+# --- Writing to transcripts ---
+
+PROBE_BYTES = 1 << 17  # more than a conversation's first turn takes
+MOST_BURIED_BYTES = 1 << 19
+ENGINE_FILE = ".claude.json"  # the engine's own state, with the id of the last conversation
+
+
+def point_to_end(path: Path, last_row_id: str) -> None:
+    """An engine resumes from the row that the last one to leave has named.
+
+    If a signal ended one that had been left behind, that is not the last row.
+    """
+    with path.open("a+b") as file:
+        last = next(rows_in(lines_backwards(file), b'"last-prompt"'), None)
+        if last and last.points_to != last_row_id:
+            pointer = {"type": "last-prompt", "leafUuid": last_row_id, "sessionId": path.stem}
+            append_line(file, json.dumps(pointer, separators=(",", ":")).encode() + b"\n")
+
+
+def bring_deferred_call_forward(path: Path) -> None:
+    """The engine looks in the last 1 MiB only, and a picture read beside the call can fill it."""
+    with path.open("a+b") as file:
+        buried_bytes = 0
+        for line in lines_backwards(file):
+            if any(row.deferred_call for row in rows_in([line], b'"hook_deferred_tool"')):
+                if buried_bytes and buried_bytes + len(line) > MOST_BURIED_BYTES:
+                    append_line(file, line)
+                return
+            buried_bytes += len(line)
+
+
+def append_line(file: BinaryIO, line: bytes) -> None:
+    """A killed engine can leave half a line."""
+    file.seek(-1, os.SEEK_END)
+    file.write(line if file.read() == b"\n" else b"\n" + line)
+
+
+def delete_transcript(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    shutil.rmtree(path.with_suffix(""), ignore_errors=True)
+
+
+def delete_if_empty(path: Path) -> bool:
+    """An engine writes to its conversation as it leaves, even a blank or a deleted one."""
+    with suppress(OSError), path.open("rb") as file:
+        if all(row.question is None for row in rows_in(file, ASKED)):
+            delete_transcript(path)
+            return True
+    return False
+
+
+def remove_traces(session_id: str) -> None:
+    """What else names a deleted conversation, once its engine has gone."""
+    config = config_dir()
+    shutil.rmtree(config / "session-env" / session_id, ignore_errors=True)
+    copies = config.glob(f"backups/{ENGINE_FILE}*")
+    live_engines = config.glob("sessions/*.json")  # another replica's may still be in it
+    for path in (config / ENGINE_FILE, *copies, *live_engines):
+        # In place and at the same length, since an engine may be reading or replacing it.
+        with suppress(OSError), path.open("r+b") as file:
+            for named in re.finditer(session_id.encode(), file.read()):
+                os.pwrite(file.fileno(), str(uuid.UUID(int=0)).encode(), named.start())
+
+
+def write_a_probe(folder: Path) -> None:
+    """Raises whatever would keep an engine from writing in that folder, or from making it."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    with tempfile.TemporaryFile(dir=nearest) as probe:
+        probe.write(bytes(PROBE_BYTES))  # an empty file would fit on a full disk
+
+
 def engine_file_damage() -> str | None:
     """With that file damaged, no engine starts. It may hold a person's login, so we leave it."""
     has_own_folder = bool(os.environ.get("CLAUDE_CONFIG_DIR"))
@@ -2377,12 +2383,6 @@ def engine_file_damage() -> str | None:
         place = "CLAUDE_CONFIG_DIR" if has_own_folder else "the server's home folder"
         return f"{ENGINE_FILE} in {place} is damaged, so no engine can start. Remove or restore it."
     return None
-
-
-def config_dir() -> Path:
-    """Where the engine keeps conversations and the login."""
-    named = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
-    return Path(unicodedata.normalize("NFC", str(named)))  # the engine composes its accents
 
 
 # --- Rows ---
@@ -3111,9 +3111,9 @@ def unless_unreadable() -> Iterator[None]:
             raise
 
 
-def lines_backwards(file: BinaryIO, start: int = 0) -> Iterator[bytes]:
+def lines_backwards(file: BinaryIO, start: int = 0, end: int | None = None) -> Iterator[bytes]:
     """Not by mmap, which would kill the server if the file's writer cut it short meanwhile."""
-    end = place = file.seek(0, os.SEEK_END)
+    end = place = file.seek(0, os.SEEK_END) if end is None else end
     reach = TAIL_BYTES
     while place > start:
         place = file.seek(max(start, end - reach))

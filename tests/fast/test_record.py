@@ -191,10 +191,11 @@ async def test_a_deletion_that_cannot_have_a_key_loses_nothing(replica, monkeypa
     monkeypatch.setattr(service, "LOCK_SECONDS", 0.05)
     turns = replica()
     await finished(turns, "key")
+    turns.pool.transcripts.path(SESSION).touch()
     async with replica().record.locked(key_digest=service.sha256_of("key")):
         with pytest.raises(Refusal, match="busy"):
             await turns.delete(SESSION)
-    assert not turns.pool.transcripts.delete.called and outcomes(turns) == ["complete"]
+    assert turns.pool.transcripts.path(SESSION).exists() and outcomes(turns) == ["complete"]
 
 
 async def test_a_turn_that_cannot_be_set_up_leaves_its_conversation_free(replica, monkeypatch):

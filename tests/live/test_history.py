@@ -65,9 +65,10 @@ def test_a_deleted_conversation_stays_gone_on_every_replica_and_its_files_stay(l
 
 def test_a_conversation_whose_transcript_is_removed_in_mid_turn_stays_gone(lab, start):
     server = start(ANALYST_WARM_ENGINES=0)
-    exchange = server.ask(script(bash("touch .here"), gate(".go")))
+    exchange = server.ask(script(bash("true"), gate(".go")))
     session_id = exchange.until("session_start")["session_id"]
-    eventually(lambda: (lab.workspace / ".here").exists() and lab.transcripts())[session_id].unlink()
+    eventually(lambda: any(b'"tool_result"' in each.read_bytes() for each in lab.transcripts().values()))
+    lab.transcripts()[session_id].unlink()
     (lab.workspace / ".go").touch()
     assert "deleted" in exchange.story().ending["message"] and not lab.transcripts() and server.sessions() == []
 

@@ -6,13 +6,14 @@ from unittest.mock import Mock
 
 from service import Context, Question, Scheduler, Settings
 from tests.support.grammar import Story
-from translator import Approvals, Transcript, Transcripts
+from translator import Approvals, Transcript, Transcripts, config_dir
 
 
 class FakePool:
     def __init__(self):
         self.messages, self.jobs = asyncio.Queue(), []
-        self.transcripts = Mock(Transcripts, size=lambda _: 1)
+        self.transcripts = Mock(Transcripts, size=lambda _: 1, folders=lambda: [config_dir()])
+        self.transcripts.path.return_value = config_dir() / "transcript.jsonl"
         self.approvals = Approvals(self.transcripts)
 
     def play(self, *messages):
