@@ -20,6 +20,7 @@ Artifacts               which files a turn has changed
 The context             what the model is told after a question
 The catalogue           the part of that which lists the workspace's files
 The team's notes        ANALYST.md
+The database            queries and the schema, by the kit's program
 
 Last, the machinery:
 
@@ -77,7 +78,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, BinaryIO, Literal, NamedTuple, get_args
 from urllib.parse import unquote_to_bytes, urlsplit
 from weakref import WeakValueDictionary
 
@@ -100,6 +101,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from translator import (
     BRIEF,
     DRAFT,
+    KIT,
     OUT_OF_DESCRIPTORS,
     RESULTS,
     TOOL_RULES,
@@ -115,6 +117,7 @@ from translator import (
     NoWall,
     Pool,
     Progress,
+    QueryFailed,
     SessionStart,
     StartOptions,
     Summary,
@@ -186,7 +189,7 @@ def parts_of(request: Request) -> Parts:
 # Those of this system, the stronger first.
 WALLS = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
 SANDBOX_CHOICES = ("auto", "on", "bubblewrap", "landlock", "seatbelt", "off")
-SECRET_SETTINGS = ("token",)  # each can be given in a file
+SECRET_SETTINGS = ("token", "database_url")  # each can be given in a file
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 # A parser's ValueError finishes a sentence that begins with the setting's name.
 Parser = Callable[[str], object]
@@ -236,6 +239,12 @@ def parse_token(text: str) -> str:
     if not re.fullmatch(r"[ -~]+", parse_text(text)):
         raise ValueError("must be printable ASCII, to fit in a header")
     return text
+
+
+def parse_database_url(text: str) -> str | None:
+    if text and not text.startswith(("postgresql://", "postgres://")):
+        raise ValueError("must begin with postgresql:// or postgres://")
+    return text or None
 
 
 def parse_tools(text: str) -> object:
@@ -302,6 +311,8 @@ class Settings:
     catalogue: bool = setting(True, one_of(BOOLEANS))
     writable: tuple[str, ...] = paths(parse_subfolder)
     readable: tuple[Path, ...] = paths(parse_folder)
+    database_url: str | None = setting(None, parse_database_url, secret=True)
+    query_seconds: float = setting(120, numeric(float))
 
     def __post_init__(self) -> None:
         """Each value is checked as a variable's text, so that code obeys the same rules."""
@@ -1764,8 +1775,9 @@ CATALOGUE_SECONDS = 4.8  # the longest that a question waits for it
 class Context:
     """What the model should know as things now stand."""
 
-    def __init__(self, settings: Settings, config: EngineConfig) -> None:
+    def __init__(self, settings: Settings, config: EngineConfig, database: Database | None) -> None:
         self.catalogue = Catalogue(config, is_wanted=settings.catalogue)
+        self._database = database if settings.catalogue else None
         self._notes = Notes(settings.workspace)
 
     async def beside(
@@ -1778,11 +1790,13 @@ class Context:
             return find_problem(), self._notes.text(), is_current
 
         give_up_at = time.monotonic() + CATALOGUE_SECONDS
+        schema = await self._database.schema() if self._database else Briefing()
         await self.catalogue.settled(give_up_at)
         problem, notes, is_current = await asyncio.to_thread(look)
         if not (problem or is_current):
             await self.catalogue.read_again(give_up_at)
-        return problem, {"catalogue": self.catalogue.briefing, "notes": Briefing(notes)}
+        catalogue = self.catalogue.briefing
+        return problem, {"catalogue": catalogue, "schema": schema, "notes": Briefing(notes)}
 
 
 # --- The catalogue ---
@@ -1958,6 +1972,125 @@ def read_notes(path: Path) -> str:
     if len(notes) > MAX_NOTES_CHARS:
         raise too_long
     return notes.strip()
+
+
+# --- The database ---
+# The kit's program has the driver and every guard. It is given the URL on its standard input, and
+# a descriptor in place of a path. It cancels its query when that input closes.
+
+DATABASE_PROGRAM = [sys.executable, "-I", str(KIT / "database")]
+QUERIES_AT_ONCE = 4
+SCHEMA_SECONDS = 5  # for reading it
+SCHEMA_WAIT_SECONDS = 1  # the longest that a question waits for that
+SCHEMA_HOLDS_SECONDS = 60
+SETTING_IS_WRONG = ("driver", "url", "role")  # kinds of problem that stop the start
+PLAIN_NAME = re.compile(r"[^./\\\0][^/\\\0]*")
+NOT_PLAIN = (
+    "save_as must be a plain name, such as rows.parquet, and not that of a link or a folder."
+)
+
+
+class Database:
+    def __init__(self, url: str, settings: Settings) -> None:
+        self._url = url
+        self._seconds = settings.query_seconds
+        self._workspace = Workspace(settings.workspace)
+        self._places = asyncio.Semaphore(QUERIES_AT_ONCE)
+        self._schema = Briefing()
+        self._schema_holds_until = 0.0
+        self._reading_schema: asyncio.Task[object] | None = None
+        self._is_known_to_be_down = False
+
+    def check(self) -> None:
+        """At the start. On a thread, since the program that starts us may have an event loop."""
+        with ThreadPoolExecutor(1) as thread:
+            reply = thread.submit(asyncio.run, self._read_schema()).result()
+        if reply.get("problem") in SETTING_IS_WRONG:
+            raise ValueError(f"ANALYST_DATABASE_URL cannot be used. {reply['text']}")
+
+    async def schema(self) -> Briefing:
+        is_reading = self._reading_schema and not self._reading_schema.done()
+        if not is_reading and time.monotonic() > self._schema_holds_until:
+            self._reading_schema = asyncio.create_task(self._read_schema())
+        if self._reading_schema and not self._reading_schema.done():
+            await asyncio.wait([self._reading_schema], timeout=SCHEMA_WAIT_SECONDS)
+        return self._schema
+
+    async def _read_schema(self) -> Any:
+        """If it cannot be read, the last one stands, and the next question tries again."""
+        reply = await self._ask(None, SCHEMA_SECONDS)
+        if "problem" not in reply:
+            self._schema = Briefing(reply["text"], reply["entries"])
+            self._schema_holds_until = time.monotonic() + SCHEMA_HOLDS_SECONDS
+        elif reply["problem"] == "query":
+            warn("schema_not_read", reply["text"])
+        return reply
+
+    async def run_query(self, session_id: str, sql: str, save_as: str | None) -> str:
+        async with self._places:
+            if not save_as:
+                return await self._query(sql)
+            name = composed(save_as).removesuffix(".parquet") + ".parquet"
+            try:
+                return await self._save(sql, Path(RESULTS, session_id), name)
+            except OSError as error:
+                raise QueryFailed(f"The rows could not be saved: {error.strerror}.") from None
+
+    async def _save(self, sql: str, folder: Path, name: str) -> str:
+        with self._workspace.opened(folder) as parent:
+            if not PLAIN_NAME.fullmatch(name) or is_no_regular_file(name, parent):
+                raise QueryFailed(NOT_PLAIN)
+            with draft_in(parent) as (draft, file):
+                os.utime(
+                    file.fileno(), (0, time.time() + self._seconds)
+                )  # so that no sweep takes it
+                text = await self._query(sql, file.fileno())
+                os.replace(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+        return f"{text}\nSaved as {folder / name}"
+
+    async def _query(self, sql: str, output: int | None = None) -> str:
+        reply = await self._ask(sql, self._seconds, output)
+        if "problem" in reply:
+            raise QueryFailed(reply["text"])
+        return str(reply["text"])
+
+    async def _ask(self, sql: str | None, seconds: float, output: int | None = None) -> Any:
+        request = {"url": self._url, "seconds": seconds, "sql": sql, "output": output}
+        try:
+            reply = parsed(await exchange_with(DATABASE_PROGRAM, line_of(request), output))
+        except OSError:
+            reply = None
+        reply = reply or {"problem": "query", "text": "The query's process died or did not start."}
+        is_down = reply.get("problem") == "unreachable"
+        if is_down and not self._is_known_to_be_down:
+            warn("database_unreachable", reply["text"])
+        self._is_known_to_be_down = is_down
+        return reply
+
+
+async def exchange_with(command: list[str], request: bytes, descriptor: int | None) -> bytes:
+    """All that the program says. Its input stays open until then, or until this is cancelled."""
+    program = await asyncio.create_subprocess_exec(
+        *command,
+        env={},
+        cwd="/",
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        pass_fds=[descriptor] if descriptor else [],
+    )
+    assert program.stdin and program.stdout
+    try:
+        program.stdin.write(request)
+        return await program.stdout.read()
+    finally:
+        program.stdin.close()
+        await program.wait()
+
+
+def is_no_regular_file(name: str, folder: int) -> bool:
+    with suppress(FileNotFoundError):
+        return not stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode)
+    return False
 
 
 # --- The record ---
@@ -2684,20 +2817,19 @@ class Workspace:
 
         self._check_can_hold_a_file(path)
         check(self._version(path))  # early too, to spare the client a long upload
-        draft = f".upload-{uuid.uuid4().hex}"
         # Missing folders are made only at the swap, so that a failed upload leaves none.
         nearest = next(each for each in path.parents if (self._root / each).exists())
-        with refusing_if_crossed(), self.opened(nearest) as draft_folder:
-            try:
-                written = await write_new_file(draft_folder, draft, self._mode(path), chunks)
-                os.stat(draft, dir_fd=draft_folder)  # if its folder was deleted, make no new one
-                self._expect(str(path), written)
-                with self.opened(path.parent, create=True) as parent:
-                    await take_lock(parent, FOLDER_BUSY)  # the check and the swap are one step
-                    return await run_in_threadpool(swap)
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(draft, dir_fd=draft_folder)
+        with (
+            refusing_if_crossed(),
+            self.opened(nearest) as draft_folder,
+            draft_in(draft_folder) as (draft, file),
+        ):
+            written = await fill(file, self._mode(path), chunks)
+            os.stat(draft, dir_fd=draft_folder)  # if its folder was deleted, make no new one
+            self._expect(str(path), written)
+            with self.opened(path.parent, create=True) as parent:
+                await take_lock(parent, FOLDER_BUSY)  # the check and the swap are one step
+                return await run_in_threadpool(swap)
 
     def _check_can_hold_a_file(self, path: Path) -> None:
         if len(path.parent.parts) > MAX_FOLDER_DEPTH:
@@ -2824,22 +2956,31 @@ def regular_file(name: str, folder: int | None = None) -> Iterator[int]:
         os.close(descriptor)
 
 
-async def write_new_file(
-    folder: int, name: str, mode: int | None, chunks: AsyncIterator[bytes]
-) -> Version:
+@contextmanager
+def draft_in(folder: int) -> Iterator[tuple[str, BinaryIO]]:
+    """A new file and its name. Unless the block renames it, it is removed."""
+    name = f".upload-{uuid.uuid4().hex}"
     descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
-    with open(descriptor, "wb") as file:
-        if mode is not None:
-            with suppress(PermissionError):  # some shares have no modes
-                os.fchmod(descriptor, mode)
-        async for chunk in chunks:
-            await run_in_threadpool(file.write, chunk)
-            file.flush()
-        if file.tell() == 0:
-            cure = "Send a file that has content: curl -T FILE URL"
-            raise Refusal("invalid", f"The upload is empty. {cure}")
-        await run_in_threadpool(os.fsync, file)
-        return Version.of(os.fstat(descriptor))
+    try:
+        with open(descriptor, "wb") as file:
+            yield name, file
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=folder)
+
+
+async def fill(file: BinaryIO, mode: int | None, chunks: AsyncIterator[bytes]) -> Version:
+    if mode is not None:
+        with suppress(PermissionError):  # some shares have no modes
+            os.fchmod(file.fileno(), mode)
+    async for chunk in chunks:
+        await run_in_threadpool(file.write, chunk)
+        file.flush()
+    if file.tell() == 0:
+        cure = "Send a file that has content: curl -T FILE URL"
+        raise Refusal("invalid", f"The upload is empty. {cure}")
+    await run_in_threadpool(os.fsync, file)
+    return Version.of(os.fstat(file.fileno()))
 
 
 def check_depth(top: Path) -> None:
@@ -3232,7 +3373,8 @@ def start_logging(*secrets: str | None) -> None:
 
 def warn_of_likely_mistakes(settings: Settings, scheduler: Scheduler) -> None:
     # Only a warning, because Kubernetes adds variables that are named after a service.
-    known = {variable_for(each.name) for each in fields(Settings)} | {"ANALYST_TOKEN_FILE"}
+    known = {variable_for(each.name) for each in fields(Settings)}
+    known |= {f"{variable_for(name)}_FILE" for name in SECRET_SETTINGS}
     for name in sorted(os.environ):
         if name.startswith("ANALYST_") and name not in known:
             warn("unknown_setting", f"{name} is ignored. docs/deploy.md lists the settings.")
@@ -3298,7 +3440,7 @@ def choose_wall(settings: Settings) -> Wall | None:
         raise ValueError(f"{cause} {cure}") from None
 
 
-def engine_config(settings: Settings) -> EngineConfig:
+def engine_config(settings: Settings, database: Database | None) -> EngineConfig:
     return EngineConfig(
         bounds=settings.bounds,
         model=settings.model,
@@ -3308,13 +3450,14 @@ def engine_config(settings: Settings) -> EngineConfig:
         max_budget_usd=settings.max_budget_usd,
         wall=choose_wall(settings),
         api_key=secret_for("ANTHROPIC_API_KEY", os.environ),
+        run_query=database.run_query if database else None,
     )
 
 
-def make_parts(settings: Settings, config: EngineConfig) -> Parts:
+def make_parts(settings: Settings, config: EngineConfig, database: Database | None) -> Parts:
     most_engines = settings.max_concurrency + settings.warm_engines
     pool = Pool(config, settings.warm_engines, most_engines, settings.idle_seconds)
-    context = Context(settings, config)
+    context = Context(settings, config, database)
     scheduler = Scheduler(settings, pool, context)
     conversations = Conversations(scheduler.record, pool.transcripts, pool.approvals)
     return Parts(settings, scheduler, conversations, context.catalogue, scheduler.workspace)
@@ -3345,8 +3488,11 @@ def create_app(settings: Settings) -> Starlette:
     """A bad setting, or a machine on which no wall stands, is a `ValueError`."""
     from_files = secrets_in_files(os.environ).items()
     settings = replace(settings, **{name: getattr(settings, name) or s for name, s in from_files})
-    config = engine_config(settings)
-    start_logging(settings.token, config.api_key)
+    database = Database(settings.database_url, settings) if settings.database_url else None
+    config = engine_config(settings, database)
+    start_logging(settings.token, settings.database_url, config.api_key)
+    if database:
+        database.check()
     connections = Connections()
 
     @asynccontextmanager
@@ -3355,7 +3501,7 @@ def create_app(settings: Settings) -> Starlette:
             async with serving(app.state.parts, connections):
                 yield
         finally:
-            app.state.parts = make_parts(settings, config)  # for a second start
+            app.state.parts = make_parts(settings, config, database)  # for a second start
 
     cors = Middleware(
         CORSMiddleware,
@@ -3377,7 +3523,7 @@ def create_app(settings: Settings) -> Starlette:
         lifespan=lifespan,
     )
     app.router.redirect_slashes = False  # curl shows a redirect as an empty response
-    app.state.parts = make_parts(settings, config)
+    app.state.parts = make_parts(settings, config, database)
     warn_of_likely_mistakes(settings, app.state.parts.scheduler)
     return app
 

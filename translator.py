@@ -16,6 +16,7 @@ What follows a question     the reminders, and how a conversation is told of a c
 The pool                    where a turn comes in: `Pool.run` finds it an engine
 One engine                  `Engine.ask` sends the question and reads the reply
 Options                     what an engine is started with
+The Query tool              the way from the model to the team's database
 
 Last, files and processes:
 
@@ -625,7 +626,7 @@ class Bill:
 
 def tool_use_start(tool_id: str, name: str, arguments: dict[str, Any]) -> ToolUseStart:
     return ToolUseStart(
-        type="tool_use_start", tool_id=tool_id, tool_name=name, tool_input=arguments
+        type="tool_use_start", tool_id=tool_id, tool_name=plain_name(name), tool_input=arguments
     )
 
 
@@ -1032,7 +1033,9 @@ class Approvals:
 
 
 def approval_of(tool_id: str, name: str, arguments: dict[str, Any]) -> Approval:
-    return Approval(approval_id=tool_id, tool_id=tool_id, tool_name=name, tool_input=arguments)
+    return Approval(
+        approval_id=tool_id, tool_id=tool_id, tool_name=plain_name(name), tool_input=arguments
+    )
 
 
 # --- Checks on a tool call ---
@@ -1191,7 +1194,7 @@ class Job:
 # system prompt, which must stay the same for the model's prompt cache. Each piece of context
 # carries its version, so the transcript tells any replica what the conversation has heard.
 
-Topic = Literal["catalogue", "notes"]
+Topic = Literal["catalogue", "schema", "notes"]
 VERSION_MARK = re.compile(
     r"(?:<system-reminder>)?The (?P<topic>[a-z]+), version (?P<version>\w+-?(?P<as_of>[0-9]*)), "
     r"(?P<is_whole>in place)?"
@@ -1643,6 +1646,8 @@ class Engine:
         self._on_last_message: Callable[[sdk.Message], None] | None = None
         hooks = self._hooks()
         options = engine_options(config, self.start_options, temp_folders, self._guard, hooks)
+        if config.run_query:
+            options = with_query_tool(options, config.run_query, lambda: self.session_id)
         if resumed_id:
             options = replace(options, resume=resumed_id)
         else:
@@ -1939,6 +1944,7 @@ ENGINE_DEFAULTS = {
 ENGINE_VARIABLES = {
     # The engine inherits our environment, and Bash inherits the engine's.
     "ANALYST_TOKEN": "",
+    "ANALYST_DATABASE_URL": "",
     # Without this, a cd confines Write to that folder.
     "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
     # Without this, one conversation's memories reach the next.
@@ -1979,6 +1985,7 @@ class EngineConfig:
     max_budget_usd: float
     wall: Wall | None
     api_key: str | None = field(repr=False)
+    run_query: RunQuery | None  # None if there is no database
 
     @property
     def workspace(self) -> Path:
@@ -2067,6 +2074,56 @@ def on_cloud() -> bool:
 def uses(provider: str) -> bool:
     flag = os.environ.get(f"CLAUDE_CODE_USE_{provider}", "")
     return flag.strip().lower() in ("1", "true", "yes", "on")
+
+
+# --- The Query tool ---
+# It runs in the server, so the engine never has the database's URL. `CallGuard` rules on it as on a
+# command.
+
+QUERY_SERVER = "database"
+QUERY_PREFIX = f"mcp__{QUERY_SERVER}__"  # the engine's, for a tool of ours
+QUERY_DESCRIPTION = (
+    "Runs one SELECT on the team's PostgreSQL, read-only, and gives the row count, the types and "
+    "the first rows. Commands cannot reach the database. Aggregate in SQL. For a chart, or to join "
+    "with a file, save the rows and read them with pd.read_parquet. Its decimals are exact, so "
+    "use astype(float) to plot them."
+)
+QUERY_INPUT = {
+    "type": "object",
+    "properties": {
+        "sql": {"type": "string"},
+        "save_as": {"type": "string", "description": "A plain name in $OUT, such as rows.parquet."},
+    },
+    "required": ["sql"],
+    "additionalProperties": False,
+}
+RunQuery = Callable[[str, str, str | None], Awaitable[str]]  # session id, SQL and `save_as`
+
+
+class QueryFailed(Exception):
+    """With words for the model."""
+
+
+def with_query_tool(
+    options: sdk.ClaudeAgentOptions, run_query: RunQuery, session_id: Callable[[], str]
+) -> sdk.ClaudeAgentOptions:
+    @sdk.tool("Query", QUERY_DESCRIPTION, QUERY_INPUT)
+    async def query(call: dict[str, Any]) -> dict[str, Any]:
+        try:
+            text = await run_query(session_id(), call["sql"], call.get("save_as"))
+        except QueryFailed as failure:
+            return {"content": [{"type": "text", "text": str(failure)}], "is_error": True}
+        return {"content": [{"type": "text", "text": text}]}
+
+    return replace(
+        options,
+        mcp_servers={QUERY_SERVER: sdk.create_sdk_mcp_server(QUERY_SERVER, tools=[query])},
+        allowed_tools=[*options.allowed_tools, QUERY_PREFIX + query.name],
+    )
+
+
+def plain_name(tool_name: str) -> str:
+    return tool_name.removeprefix(QUERY_PREFIX)
 
 
 # --- Reading transcripts ---
@@ -2814,7 +2871,7 @@ ADDED_VARIABLES = (
     "CLAUDE_CODE_SESSION_ID",
 )  # fmt: skip
 CREDENTIAL_FILE_VARIABLES = (
-    "ANALYST_TOKEN_FILE", "ANTHROPIC_API_KEY_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE",
+    "ANALYST_*_FILE", "ANTHROPIC_API_KEY_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE",
     "CLAUDE_CODE_CLIENT_KEY",
 )  # fmt: skip
 CREDENTIALS_AT_HOME = (

@@ -11,6 +11,7 @@ from tests.support.api_rules import SCHEMA_FAULT  # noqa: E402
 from tests.support.forkserver import forkserver  # noqa: E402
 from tests.support.lab import open_lab  # noqa: E402
 from tests.support.offline import PROJECT  # noqa: E402
+from tests.support.postgres import postgres  # noqa: E402, F401
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

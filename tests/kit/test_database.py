@@ -25,7 +25,6 @@ from tests.support.lab import eventually, free_port, in_private_mounts
 from tests.support.offline import PROJECT
 from tests.support.postgres import ADMIN, PASSWORD, READER, SLEEPING, WRITER
 
-postgres = support.postgres
 PROGRAM = (sys.executable, "-I", PROJECT / "analyst_kit/database")
 PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 

@@ -43,7 +43,7 @@ class FakePool:
 def scheduler_on(pool, **settings):
     settings = Settings(catalogue=False, **settings)
     config = Mock(bounds=settings.bounds, workspace=settings.workspace)
-    return Scheduler(settings, pool, Context(settings, config))
+    return Scheduler(settings, pool, Context(settings, config, None))
 
 
 def question(key=None, **fields):

@@ -1,4 +1,4 @@
-"""A real PostgreSQL server in a temp folder, on loopback. Import the fixture `postgres` to use one."""
+"""A real PostgreSQL server in a temp folder, on loopback."""
 
 import os
 import shutil
@@ -92,7 +92,7 @@ def open_postgres():
 
 @pytest.fixture(scope="session")
 def postgres():
-    """Each module that imports it gets a server of its own. A test that stops it starts it again."""
+    """A test that stops it starts it again."""
     if not programs():
         pytest.skip(NOT_INSTALLED)
     with open_postgres() as server:

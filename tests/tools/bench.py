@@ -19,6 +19,7 @@ from tests.support.lab import eventually, open_lab
 from tests.support.offline import BIN
 from tests.support.offline_model import MARK, bash, script, tool
 from tests.support.transcripts import plant
+from tests.tools.bench_database import database
 
 INSTANT = {"text": "word ", "repeat": 20}
 BY_STORE = "import pandas; totals = pandas.read_csv('sales.csv').groupby('store_id').revenue.sum()"
@@ -332,6 +333,7 @@ def upload(lab):
 
 
 IN_ORDER = (whole, speed, team, starts, prompts, tokens, readers, streams, memory, stored, record, files, upload)
+IN_ORDER += (database,)
 SECTIONS = {section.__name__: section for section in IN_ORDER}
 
 
