@@ -143,7 +143,7 @@ from translator import (
 )
 
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # --- The routes ---
 # A handler reads the request, calls one of the parts below, and shapes the response. To refuse, it

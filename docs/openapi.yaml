@@ -1,7 +1,7 @@
 openapi: 3.1.0
 info:
   title: analyst-stream
-  version: 0.4.0
+  version: 0.5.0
   description: >-
     A data analyst that streams its work as server-sent events. Later releases only add routes, events, fields and
     codes, so ignore those that you do not know. A set that can grow is a plain string here, and its examples are all

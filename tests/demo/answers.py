@@ -40,6 +40,18 @@ for store, revenue in table.sum().sort_values(ascending=False).items():
     print(f"{revenue:.2f} {store}")
 END"""
 
+WEEKLY_SCRIPT = """\
+\"""Revenue by store for the last full week, Monday to Sunday.\"""
+import os
+import pandas as pd
+sales = pd.read_csv("sales.csv", parse_dates=["date"]).merge(pd.read_csv("stores.csv"), on="store_id")
+sunday = pd.offsets.Week(weekday=6).rollback(sales.date.max())
+week = sales[sales.date.between(sunday - pd.Timedelta(days=6), sunday)]
+totals = week.groupby("name").revenue.sum().round(2).sort_values(ascending=False)
+totals.to_csv(os.environ["OUT"] + f"/week-to-{sunday:%Y-%m-%d}.csv")
+for store, revenue in totals.items():
+    print(f"{revenue:.2f} {store}")
+"""
 
 PLAN = (
     "1. Read sales.csv and join the table that has the names.\n2. Add up the revenue.\n3. Report it. Shall I go ahead?"
@@ -90,13 +102,30 @@ def chart(outputs, folder):
     return {"text": f"{winner(totals, 'overall')} See {folder}/revenue.png and {folder}/report.md."}
 
 
+def save_weekly(outputs, folder):
+    if not outputs:
+        return {"tools": [["Write", {"file_path": f"{folder}/weekly.py", "content": WEEKLY_SCRIPT}]]}
+    return run_weekly(outputs[1:], folder, script='"$OUT/weekly.py"')
+
+
+def run_weekly(outputs, _, script="reports/weekly.py"):
+    if not outputs:
+        return {"text": "Running the script. ", "tools": [["Bash", {"command": f"python3 {script}"}]]}
+    return {"text": winner(outputs[0], "in the last full week")}
+
+
 BEST = "best|top|most|highest"
+SAVE_WEEKLY = "Save a script, weekly.py, that reports the last full week's revenue by store, and run it."
+RUN_WEEKLY = "Run reports/weekly.py."
 KEYWORDS = {
+    SAVE_WEEKLY: ("save", "weekly.py"),
+    RUN_WEEKLY: ("run", "reports/weekly.py"),
     CHART: ("chart|plot|graph", "revenue|sales"),
     MARCH: (BEST, "store|shop", "march"),
     WEEKENDS: (BEST, "categor", "weekend"),
 }
 ANSWERS = {CHART: chart, MARCH: best_store, WEEKENDS: best_category}
+ANSWERS |= {SAVE_WEEKLY: save_weekly, RUN_WEEKLY: run_weekly}
 ASSENT = re.compile(r"(\W*\b(go|yes|ok|okay)\b( +(ahead|on|please))*)+\W*", re.I)
 
 

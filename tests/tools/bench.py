@@ -15,7 +15,7 @@ from statistics import median, quantiles
 
 import psutil
 
-from tests.support.lab import eventually, open_lab
+from tests.support.lab import eventually, open_lab, put
 from tests.support.offline import BIN
 from tests.support.offline_model import MARK, bash, script, tool
 from tests.support.transcripts import plant
@@ -28,7 +28,7 @@ ANALYSIS = [
     "head -n 3 sales.csv",
     f'python3 -c "{BY_STORE}; print(totals)"',
     """python3 -c "import duckdb; duckdb.sql('select sum(units) from sales.csv').show()\"""",
-    f"""python3 -c "{BY_STORE}; totals.plot.bar().figure.savefig('totals.png')\"""",
+    f"""python3 -c "{BY_STORE}; totals.plot.bar().figure.savefig('${{OUT:-.}}/totals.png')\"""",
 ]
 
 
@@ -167,7 +167,6 @@ def starts(lab):
 
 def prompts(lab):
     """Bytes sent to the model."""
-    (lab.workspace / ".claude/.cc-writes").mkdir(parents=True)  # as after a workspace's first command
     server, openings, sizes = warmed(lab, ANALYST_IDLE_SECONDS=0), [], []
     for _ in range(4):
         eventually(lambda: server.health()["idle"] >= 4)
@@ -319,6 +318,37 @@ def files(lab):
         print(f"  first text: {median(turn(server, session_id=session_id)[0] for _ in range(9)):.0f} ms")
 
 
+def inputs(lab):
+    """New conversations that run five commands, as the top of the workspace fills."""
+    server, commands = warmed(lab, 8), [INSTANT | bash("true")] * 5
+    for start, stop in pairwise([0, 4000, 40_000]):
+        for number in range(start, stop):
+            put(lab.workspace / f"{number}.csv", "a,b\n1,2\n")
+        os.sync()
+        session_id = turn(server)[2]
+        time.sleep(20)  # for the catalogue
+        alone = median(time.sleep(0.5) or turn(server, *commands)[1] for _ in range(9))
+        with ThreadPoolExecutor(8) as pool:
+            together = max(pool.map(lambda _: turn(server, *commands)[1], range(8)))
+        follow_up = median(turn(server, session_id=session_id)[0] for _ in range(9))
+        print(f"{stop} inputs: {alone:.0f} ms, eight at once {together:.0f} ms,", end=" ")
+        print(f"a follow-up's first text {follow_up:.0f} ms")
+
+
+def changes(lab):
+    """One conversation, with an upload before each question."""
+    server, times = warmed(lab), []
+    session_id = turn(server)[2]
+    for number in range(30):
+        server.call(
+            "PUT", f"/files/{chr(97 + number % 26) * (1 + number // 26)}.csv", b"day,shop,paid\n" + b"1,A,2.5\n" * 99
+        )
+        times.append(turn(server, session_id=session_id)[0])
+    blocks = [each for message in lab.model_requests()[-1]["messages"] for each in message["content"]]
+    sent = sum(len(each["text"]) for each in blocks if "The catalogue, version" in str(each))
+    print(f"30 uploads: {sent / 1000:.1f} kB of catalogue, and first text {median(times):.0f} ms just after one")
+
+
 def upload(lab):
     server = warmed(lab, 0)
     service, sizes, began = psutil.Process(server.process.pid), [], time.perf_counter()
@@ -333,7 +363,7 @@ def upload(lab):
 
 
 IN_ORDER = (whole, speed, team, starts, prompts, tokens, readers, streams, memory, stored, record, files, upload)
-IN_ORDER += (database,)
+IN_ORDER += (inputs, changes, database)
 SECTIONS = {section.__name__: section for section in IN_ORDER}
 
 
