@@ -14,6 +14,7 @@ LONG = 2**53  # from here on, a DOUBLE does not have every integer
 SIGNS = {
     "fraction": "{number} <> trunc({number})",
     "long": f"abs({{number}}) >= {LONG}",
+    "padded": "{text} >= '00' AND {text} < '0:'",  # a zero, then a digit; a pattern is slower
     "time": "contains({text}, ':')",
     "zone": "{text} LIKE '%:%+%' OR {text} LIKE '%:%-%'",
     "not_digits": "NOT regexp_full_match({text}, '-?[0-9]+')",
@@ -72,7 +73,7 @@ class Table(NamedTuple):
         if leaf.type == "empty":
             return ["filled", "not_digits", "not_number"]
         if leaf.type in INTEGERS:
-            return ["fraction", "long"]
+            return ["fraction", "long"] if self.is_json else ["fraction", "long", "padded"]
         if self.is_json:
             return ["long"] if leaf.type == "double" else []
         if leaf.type == "timestamp":
@@ -120,6 +121,8 @@ def cure(leaf: Leaf, signs: set[str]) -> str | None:
         return None
     if "filled" in signs:
         return "DOUBLE" if "not_digits" in signs else "BIGINT"
+    if "padded" in signs:
+        return "VARCHAR"
     if "zone" in signs:
         return "TIMESTAMPTZ"
     if "time" in signs:
