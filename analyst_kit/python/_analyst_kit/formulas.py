@@ -20,6 +20,12 @@ FORMULA_CELL = re.compile(
     rb"<(?:\w+:)?f\b[^>]*?(?:/>|>[^<]*<[^>]*>)\s*"
     rb"(?:<(?:\w+:)?v\b[^>]*>(?P<value>[^<]*))?"
 )
+ODS_CONTENT = "content.xml"
+ODS_SHEET_OR_FORMULA = re.compile(
+    rb'<table:table\s[^<]*?table:name="(?P<sheet>[^"]*)"'
+    rb"|<table:table-cell(?P<attributes>\s[^<]*?table:formula=[^<]*)(?P<text><text:p)?"
+)
+ODS_VALUE = re.compile(rb"office:(\w+-)?value=")
 
 said: set[str] = set()
 
@@ -27,7 +33,9 @@ said: set[str] = set()
 def caution(archive: ZipFile) -> None:
     sheets = []
     with suppress(Exception):  # what is wrong with a file is for its library to say
-        sheets = list(sheets_without_values(archive))
+        is_ods = ODS_CONTENT in archive.namelist()
+        find = ods_sheets_without_values if is_ods else sheets_without_values
+        sheets = list(dict.fromkeys(find(archive)))
     line = (
         f"Caution: in {archive.filename or 'this workbook'}, formulas on"
         f" {', '.join(map(repr, sheets))} have no stored value, and read as empty or 0."
@@ -51,13 +59,28 @@ def sheets_without_values(archive: ZipFile) -> Iterator[str]:
             yield sheet.attrib["name"]
 
 
+def ods_sheets_without_values(archive: ZipFile) -> Iterator[str]:
+    sheet = ""
+    for rows in whole_rows(archive, ODS_CONTENT):
+        for found in ODS_SHEET_OR_FORMULA.finditer(rows):
+            if found["sheet"] is not None:
+                sheet = ElementTree.fromstring(b'<a name="%b"/>' % found["sheet"]).attrib["name"]
+            elif not (found["text"] or ODS_VALUE.search(found["attributes"])):
+                yield sheet
+
+
 def formula_cells(archive: ZipFile, part: str) -> Iterator[re.Match[bytes]]:
+    for rows in whole_rows(archive, part):
+        if FORMULA_TAG.search(rows):
+            yield from FORMULA_CELL.finditer(rows)
+
+
+def whole_rows(archive: ZipFile, part: str) -> Iterator[bytes]:
     rest = b""
     with archive.open(part) as sheet:
         while block := sheet.read(BLOCK_BYTES):
             rows, _, rest = (rest + block).rpartition(b"row>")
-            if FORMULA_TAG.search(rows):
-                yield from FORMULA_CELL.finditer(rows)
+            yield rows
 
 
 def lacks_value(cell: re.Match[bytes], doubts_zero: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 from contextlib import redirect_stderr
+from zipfile import ZipFile
 
 import openpyxl
 import pandas as pd
@@ -67,6 +68,35 @@ def test_the_cells_are_as_written_and_only_a_formulas_zero_is_doubted(cells):
 def test_other_programs_spellings(cell, lacks):
     assert formulas.FORMULA_TAG.search(cell)
     assert formulas.lacks_value(formulas.FORMULA_CELL.search(cell), doubts_zero=False) == lacks
+
+
+def save_ods(path, cell):
+    def sheet(name, cells):
+        return f'<table:table table:name="{name}"><table:table-row>{cells}</table:table-row></table:table>'
+
+    number = '<table:table-cell office:value-type="float" office:value="1"/>'
+    sheets = sheet("Cover", number) + sheet("P&amp;L", number + cell + cell)
+    with ZipFile(path, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f"<office:spreadsheet>{sheets}</office:spreadsheet>")
+
+
+@pytest.mark.parametrize(
+    ("ending", "lacks"),
+    [
+        ("/>", True),
+        (' office:value-type="float"></table:table-cell>', True),
+        (' office:value-type="float" office:value="0"/>', False),
+        (' office:value-type="boolean" office:boolean-value="true"/>', False),
+        ("><text:p/></table:table-cell>", False),  # it was worked out, to an empty text
+    ],
+)
+def test_an_ods_file_gets_the_same_line(tmp_path, monkeypatch, ending, lacks):
+    monkeypatch.setattr(formulas, "BLOCK_BYTES", 50)
+    save_ods(path := tmp_path / "a.ods", f'<table:table-cell table:formula="of:=[.A1]>2"{ending}')
+    lines = cautions(READERS["calamine"], path)
+    assert ["formulas on 'P&L' have no stored value" in line for line in lines] == [True] * lacks
 
 
 @pytest.mark.parametrize(("asked", "used"), [(None, "openpyxl"), ("xlsxwriter", "xlsxwriter")])
