@@ -21,7 +21,14 @@ DEFAULTS = {
     "duckdb": ["duckdb_settings", "duckdb_tables", "duckdb_rows", "duckdb_calls"],
     "numpy": ["numpy_digits"],
     "openpyxl": ["openpyxl_formulas"],
-    "pandas": ["pandas_tables", "pandas_writer", "pandas_digits", "pandas_separators"],
+    "pandas": [
+        "pandas_tables",
+        "pandas_writer",
+        "pandas_digits",
+        "pandas_separators",
+        "pandas_ids",
+    ],
+    "pandas.io.formats.style_render": ["styler_digits"],
     "python_calamine": ["calamine_formulas"],
     "sqlite3": ["sqlite_inputs"],
     "tabulate": ["tabulate_digits"],
@@ -74,7 +81,7 @@ def count_all_objects_as_old() -> None:
 
 
 def apply_defaults(library: ModuleType) -> None:
-    if not hasattr(library, "__path__"):  # a script of the same name
+    if not library.__package__:  # a script of the same name
         return
     for part in DEFAULTS.get(library.__name__, []):
         try:

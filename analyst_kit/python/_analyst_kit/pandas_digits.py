@@ -18,6 +18,7 @@ class Untouched(int):
 def apply(pandas: ModuleType) -> None:
     # The public `display.float_format` would win over a script's own `display.precision`.
     pandas.set_option("display.precision", Untouched(DECIMALS))
+    pandas.set_option("styler.format.precision", Untouched(DECIMALS))  # for `styler_digits`
     display = pandas.options.display
     formatter = pandas.io.formats.format._GenericArrayFormatter
     native_init = formatter.__init__

@@ -1,5 +1,6 @@
 """Every digit that matters is printed."""
 
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -81,3 +82,25 @@ def test_a_scripts_own_options_win():
     assert np.array2string(paid.to_numpy(), precision=2) == "[1.23e+09 3.33e-01]"
     assert paid.to_csv(index=False).split()[1:] == ["1234567891.23", str(1 / 3)]
     assert str(np.array([1 / 3 + 1j])) == "[0.33333333+1.j]"
+
+
+STYLED = {
+    "latex": lambda frame: frame.to_latex(),
+    "html": lambda frame: frame.style.to_html(),
+    "text": lambda frame: frame.style.format(thousands=",").to_string(),
+}
+
+
+@pytest.mark.parametrize("name", STYLED)
+def test_a_styled_table_keeps_a_small_figure_and_the_others_are_as_before(name):
+    text = STYLED[name](pd.DataFrame({"p": [3e-9, -1.5e-6, 0.0, 0.0005, 1 / 3, np.nan]}))
+    wanted = ["3e-09", "-1.5e-06", "0.000000", "0.000500", "0.333333"]
+    assert re.findall(r"-?\d[.\d]*e-\d+|\d\.\d+", text) == wanted
+
+
+def test_a_styled_tables_own_precision_wins():
+    frame = pd.DataFrame({"p": [3e-9]})
+    assert "0.000000" in frame.style.format(precision=6).to_string()
+    assert "0.00 " in frame.to_latex(float_format="%.2f")
+    with pd.option_context("styler.format.precision", 6):
+        assert "0.000000" in frame.to_latex()
