@@ -20,7 +20,7 @@ def describe(path: Path, scratch: Path) -> Iterator[str]:
 def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
     with connect(scratch, path) as database:
         yield summary(database)
-        yield from tables.outline_all(tables_in(database))
+        yield from tables.outline_all(path.name, tables_in(database))
 
 
 def summary(database: duckdb.DuckDBPyConnection) -> str:

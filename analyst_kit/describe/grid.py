@@ -54,13 +54,16 @@ class Top(NamedTuple):
             for heading in headings
         )
 
-    def has_harmless_header(self) -> bool:
+    def has_harmless_header(self, title: str) -> bool:
         """In a table with a secret, where a row of data must not be shown for a header."""
         is_below_the_true_one = any(
             filled_cells(title) > 1 and secret.names_one(texts(title)) for title in self.titles
         )
-        is_in_doubt = self.may_be_headless or is_below_the_true_one
-        return not is_in_doubt and secret.are_only_names(texts(self.header))
+        names = texts(self.header)
+        is_bare_pair = len(names) <= 2 and not secret.names_one(names)
+        may_be_a_login = is_bare_pair and secret.is_in_title(title)
+        is_in_doubt = self.may_be_headless or is_below_the_true_one or may_be_a_login
+        return not is_in_doubt and secret.are_only_names(names)
 
 
 def top_of(rows: list[Row]) -> Top:

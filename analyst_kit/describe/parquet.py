@@ -12,7 +12,7 @@ def describe(path: Path, scratch: Path) -> Iterator[str]:
 
 
 def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
-    return tables.outline_all(table_in(path, scratch))
+    return tables.outline_all(path.name, table_in(path, scratch))
 
 
 def table_in(path: Path, scratch: Path) -> list[tables.Table]:

@@ -7,15 +7,18 @@ from itertools import chain
 WITHHELD = "rows not shown, since they may hold a secret"
 
 SECRET = re.compile(
-    r"pass ?(word|w[oö]rt|wd|phrase|code|key)|pwd\b|\b(pw|pin|cvv|cvc|otp|totp|dsn|senha)\b"
+    r"pass ?(word|w[oö]rt|wd|phrase|code|key)|pwd\b|\b(pw|pins?|cvv|cvc|otp|totp|dsn|senha)\b"
     r"|secrets?\b|secret ?(key|access)|credential|bearer|authorization|connection ?string"
     r"|(api|access|private|auth|licen[cs]e|ssh|signing|encryption) ?key"
     r"|(api|access|auth|refresh|session) ?token|\btoken\b|(recovery|backup) codes?"
-    r"|(db|user|admin|root|account|app|master)(pass|key)\b"
+    r"|(db|user|admin|root|account|app|master)(pass|key|pin)\b"
     r"|kennwort|mot de passe|contrase|wachtwoord|hasło|пароль|密码|密碼|パスワード|비밀번호"
 )
 # Often an id or a count, as in `product_key`.
 SECRET_UNLESS_NUMBERS = re.compile(r"\b(keys?|tokens|pass|auth|hash|salt|cookie)\b")
+PASS = re.compile(r"\bpass\b")
+NUMERIC_CODE = re.compile(r"\d{4,}(\.0)?")  # under `pass`, a shorter number is a mark or a count
+LOGINS = ("login", "logins")
 VARIABLE = re.compile(r"[A-Z]_(KEY|PASS)$")
 URL_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
 ASSIGNMENT = re.compile(r"[=:]\s*\S| is ")
@@ -30,16 +33,28 @@ def is_mentioned(text: str) -> bool:
 
 def is_in_table(title: str, names: Sequence[object], rows: Sequence[Sequence[object]]) -> bool:
     """Values count too, since a table of settings has its names down the side."""
-    if any(is_mentioned(str(cell)) for cell in chain([title], names, *rows)):
+    if is_in_title(title) or any(is_mentioned(str(cell)) for cell in chain(names, *rows)):
         return True
     if any(VARIABLE.search(str(cell)) for cell in chain(*rows)):
         return True
     return any(
-        SECRET_UNLESS_NUMBERS.search(words_of(str(name)))
+        is_in_field(words_of(str(name)), str(value).strip())
         for cells in rows
         for name, value in zip(names, cells, strict=False)
-        if not NUMBER_OR_NOTHING.fullmatch(str(value).strip())
     )
+
+
+def is_in_title(title: str) -> bool:
+    """A name's last word says what it holds: `shop_keys.csv` has keys, `key_figures.csv` none."""
+    last_words = [word for part in title.split(".") for word in words_of(part).split()[-1:]]
+    has_logins = any(word in LOGINS for word in last_words)
+    return has_logins or names_one(last_words) or is_mentioned(title)
+
+
+def is_in_field(name: str, value: str) -> bool:
+    if PASS.search(name) and NUMERIC_CODE.fullmatch(value):
+        return True
+    return bool(SECRET_UNLESS_NUMBERS.search(name)) and not NUMBER_OR_NOTHING.fullmatch(value)
 
 
 def names_one(cells: Sequence[str]) -> bool:

@@ -27,7 +27,7 @@ def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
     with closing(connect(path, scratch)) as database:
         yield summary(database)
         with_counts = path.stat().st_size <= MOST_BYTES_COUNTED
-        yield from tables.outline_all(tables_in(database, with_counts=with_counts))
+        yield from tables.outline_all(path.name, tables_in(database, with_counts=with_counts))
 
 
 def connect(path: Path, scratch: Path) -> sqlite3.Connection:

@@ -25,7 +25,7 @@ def describe_all(tables: Iterable[Table]) -> Iterator[str]:
         yield from (f"  {row(values)}" for values in table.first_rows())
 
 
-def outline_all(tables: Iterable[Table]) -> Iterator[str | Header]:
+def outline_all(file_name: str, tables: Iterable[Table]) -> Iterator[str | Header]:
     """Every table's columns come before any rows, since the end may not fit."""
     seen = []
     for table in tables:
@@ -35,7 +35,8 @@ def outline_all(tables: Iterable[Table]) -> Iterator[str | Header]:
     for table in seen:
         label = f"in {table.name!r}" if len(seen) > 1 else "first rows"
         rows = table.first_rows()[:OUTLINE_ROWS]
-        if secret.is_in_table(table.name, [name for name, _ in table.columns], rows):
+        names = [name for name, _ in table.columns]
+        if secret.is_in_table(f"{file_name} {table.name}", names, rows):
             yield f"{label}: {secret.WITHHELD}"
         elif rows:
             yield f"{label}: {' / '.join(map(row, rows))}"

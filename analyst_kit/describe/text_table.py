@@ -62,7 +62,7 @@ def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
     if encoding != "utf-8":
         yield f"encoding: {encoding}"
     if has_secret:
-        numbers = [top.header.number] if top.has_harmless_header() else []
+        numbers = [top.header.number] if top.has_harmless_header(path.name) else []
     for before, number in zip([0, *numbers], numbers, strict=False):
         place = "" if number == before + 1 else f"line {number}: "
         yield place + text.quoted_line(lines[number - 1], longest(number, top))

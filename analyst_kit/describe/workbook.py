@@ -73,9 +73,10 @@ def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
                 continue
             top = contents.top
             others = [*top.titles[:OUTLINE_TITLES], *top.subheadings[:1], *top.data[:OUTLINE_ROWS]]
-            has_secret = top.has_secret(f"{path.name} {sheet.name}", [top.header, *others])
+            title = f"{path.name} {sheet.name}"
+            has_secret = top.has_secret(title, [top.header, *others])
             yield top.signature()
-            if not has_secret or top.has_harmless_header():
+            if not has_secret or top.has_harmless_header(title):
                 yield f"  row {contents.line(top.header)}"
             if has_secret:
                 yield f"  {secret.WITHHELD}"

@@ -187,6 +187,30 @@ def test_no_secret_is_offered_in_any_format(workspace, put, catalogue):
         assert WITHHELD in outline and ("shop" in outline or "name" in outline), outline
 
 
+def test_a_files_name_tells_of_a_secret_as_a_columns_does(workspace, put, catalogue):
+    pairs = "me,hush\nyou,hush\nal,hush\nbo,hush\n"
+    put(dict.fromkeys(["logins.csv", "logins.txt", "passwords.txt", "passwords.csv", "shop_keys_2026.csv"], pairs))
+    put({"credentials.tsv": pairs.replace(",", "\t"), "login.csv": "me,hush\n"})
+    put(dict.fromkeys(["secrets.json", "logins.json"], '[{"me": "hush"}]'))
+    save_book(workspace / "logins.xlsx", Sheet=[["me", "hush"], ["you", "hush"]])
+    with closing(sqlite3.connect(workspace / "passwords.db")) as database:
+        database.executescript("create table t (a, b); insert into t values ('me', 'hush')")
+    put({"key_figures.csv": "shop,paid\nshown,1\n", "web_logins.csv": "user,day,country\nhush,1,FR\n"})
+    entries = catalogue().entries
+    assert [name for name, entry in entries.items() if "hush" in entry] == []
+    assert "shown" in entries["key_figures.csv"] and "user,day,country" in entries["web_logins.csv"]
+
+
+def test_a_secret_may_be_a_number(workspace, put, catalogue):
+    names = ["pass", "pin", "PINs", "userpin", "door_pass"]
+    put({f"{in_letters(number)}.csv": f"user,{name}\nme,4821\n" for number, name in enumerate(names)})
+    save_book(workspace / "staff.xlsx", Staff=[["user", "Pass"], ["me", 4821]])
+    put({"exams.csv": "class,pass,pass_rate\nshown,1,0.9312\n"})
+    entries = catalogue().entries
+    assert [name for name, entry in entries.items() if "4821" in entry] == []
+    assert "shown" in entries["exams.csv"]
+
+
 def test_a_series_is_one_entry_and_members_with_another_header_are_shown(put, catalogue):
     headers = {7: "net,till", **dict.fromkeys(range(21, 31), "till,gross")}
     put({f"daily/{day}.csv": f"Day {day}\n{headers.get(day, 'till,net')}\n1,{day}\n" for day in range(1, 31)})
