@@ -45,6 +45,9 @@ WORKS = {
     "savefig": "plt.savefig('t.png'); assert Path('t.png').read_bytes()[1:4] == b'PNG'",
     "resample('ME')": "assert [days.resample(f).sum().iloc[0] for f in ('ME', 'QE', 'YE', 'h')] == [31, 40, 40, 1]",
     "to_period('M')": "assert str(days.index.to_period('M')[0]) == '2026-01'",
+    "dt.day_of_week": "assert days.index.to_series().dt.day_of_week.iloc[0] == 3",
+    "day_of_year": "assert days.index.to_series().dt.day_of_year.iloc[-1] == 40",
+    "days_in_month": "assert days.index.to_series().dt.days_in_month.iloc[-1] == 28",
     "s.iloc[0]": "assert s.iloc[0] == 5",
     "df.map": "assert df.map(str).y[0] == '3'",
     "ffill()": "assert df.ffill().x[3] == 3",
@@ -57,6 +60,8 @@ WORKS = {
 }
 FAILS = {
     "resample('M')": ("days.resample('M')", "ValueError"),
+    "dayofweek": ("days.index.to_series().dt.dayofweek", "Pandas4Warning"),
+    "weekday": ("days.index.to_series().dt.weekday", "Pandas4Warning"),
     "s[0]": ("s[0]", "KeyError"),
     "applymap": ("df.applymap(str)", "AttributeError"),
     "fillna(method=)": ("df.fillna(method='ffill')", "TypeError"),
