@@ -68,7 +68,15 @@ import uuid
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
@@ -131,6 +139,7 @@ from translator import (
     clip,
     config_dir,
     delete_transcript,
+    has_another_name,
     lines_backwards,
     log,
     log_bug,
@@ -173,7 +182,7 @@ class Parts(NamedTuple):
     settings: Settings
     scheduler: Scheduler  # begins and stops turns
     conversations: Conversations  # reads them back
-    catalogue: Catalogue
+    catalogue: Catalogue | None
     workspace: Workspace
 
 
@@ -339,7 +348,7 @@ class Settings:
             for each in fields(cls)
             if variable_for(each.name) in environ
         }
-        return cls(**texts | secrets_in_files(environ))
+        return cls(**texts | secrets_in_files(SECRET_SETTINGS, environ))
 
     @property
     def bounds(self) -> Bounds:
@@ -350,9 +359,9 @@ class Settings:
         return self.token is None and not self.allow_anonymous
 
 
-def secrets_in_files(environ: Mapping[str, str]) -> dict[str, Any]:
-    secrets = {name: secret_for(variable_for(name), environ) for name in SECRET_SETTINGS}
-    if secrets["token"] == "":
+def secrets_in_files(names: Iterable[str], environ: Mapping[str, str]) -> dict[str, Any]:
+    secrets = {name: secret_for(variable_for(name), environ) for name in names}
+    if secrets.get("token") == "":
         raise ValueError("ANALYST_TOKEN_FILE gives an empty token. Give it a value, or unset it.")
     return {name: secret for name, secret in secrets.items() if secret is not None}
 
@@ -851,7 +860,8 @@ class WorkspaceFile(HTTPEndpoint):
         chunks = body_chunks(request, limit, "Raise ANALYST_MAX_UPLOAD_BYTES.")
         with refusing("invalid", "That path cannot be written: {cause}."):
             old, new = await workspace.upload(path, chunks, partial(check_may_change, request))
-        parts_of(request).catalogue.refresh()  # so that the next question need not wait for it
+        if catalogue := parts_of(request).catalogue:
+            catalogue.refresh()  # so that the next question need not wait for it
         return Response(None, 204 if old else 201, {"ETag": new.etag})
 
     async def delete(self, request: Request) -> Response:
@@ -1291,7 +1301,9 @@ class RunningTurn:
             await slots.acquire()
         try:
             self._stats.left_queue()
-            problem, briefings = await context.beside(problems.find, self._job)
+            problem = await asyncio.to_thread(problems.find)
+            is_follow_up = self._job.session_id is not None
+            briefings = {} if problem else await context.briefings(is_follow_up=is_follow_up)
             if self._job.yes_or_no and not problem:
                 pool.approvals.spend(self._job.yes_or_no)
             self._writer.admit()  # even with a problem, which a stream gets as an event
@@ -1697,6 +1709,8 @@ class Artifacts:
         await asyncio.to_thread(self._workspace.make_folders, own, shared)
         async with self._first_scan_lock:
             if not self._has_scanned:
+                if not self._bounds.is_all_writable:
+                    await asyncio.to_thread(self._workspace.copy_hard_links, own)
                 await self._scan()
                 self._has_scanned = True
 
@@ -1769,34 +1783,23 @@ def differences(before: Mapping[str, Version], now: Mapping[str, Version]) -> li
 
 # --- The context ---
 
-CATALOGUE_SECONDS = 4.8  # the longest that a question waits for it
-
 
 class Context:
     """What the model should know as things now stand."""
 
     def __init__(self, settings: Settings, config: EngineConfig, database: Database | None) -> None:
-        self.catalogue = Catalogue(config, is_wanted=settings.catalogue)
+        self.catalogue = Catalogue(config) if settings.catalogue else None
         self._database = database if settings.catalogue else None
         self._notes = Notes(settings.workspace)
 
-    async def beside(
-        self, find_problem: Callable[[], Failure | None], job: Job
-    ) -> tuple[Failure | None, dict[Topic, Briefing]]:
-        """The two share a trip to a thread, since each trip delays a turn's first text."""
-
-        def look() -> tuple[Failure | None, str, bool]:
-            is_current = self.catalogue.is_current(thorough=job.session_id is not None)
-            return find_problem(), self._notes.text(), is_current
-
-        give_up_at = time.monotonic() + CATALOGUE_SECONDS
+    async def briefings(self, *, is_follow_up: bool) -> dict[Topic, Briefing]:
+        asked_at = time.monotonic()
         schema = await self._database.schema() if self._database else Briefing()
-        await self.catalogue.settled(give_up_at)
-        problem, notes, is_current = await asyncio.to_thread(look)
-        if not (problem or is_current):
-            await self.catalogue.read_again(give_up_at)
-        catalogue = self.catalogue.briefing
-        return problem, {"catalogue": catalogue, "schema": schema, "notes": Briefing(notes)}
+        catalogue = Briefing()
+        if self.catalogue:
+            catalogue = await self.catalogue.briefing(asked_at, thorough=is_follow_up)
+        notes = Briefing(await asyncio.to_thread(self._notes.text))
+        return {"catalogue": catalogue, "schema": schema, "notes": notes}
 
 
 # --- The catalogue ---
@@ -1804,105 +1807,105 @@ class Context:
 # program makes it, and gives a stamp for each folder and input. While none moves, it is current.
 
 CATALOGUE_PROGRAM = [sys.executable, "-P", "-X", "utf8", "-W", "ignore", "-m", "catalogue"]
+CATALOGUE_SECONDS = 4.8  # the longest that a question waits for it
 SETTLE_SECONDS = 4  # after that, a run is on its slow files, and gives way to a newer one
 MOST_QUICK_STAMPS = 2000
+NOT_LISTED = Briefing(
+    "The inputs could not be listed, and may have changed. Use Glob and describe."
+)
 
 
 class Catalogue:
-    """Runs that program, once at a time, and holds the latest that it has said."""
-
-    def __init__(self, config: EngineConfig, *, is_wanted: bool) -> None:
-        self.briefing = Briefing()
+    def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self._is_wanted = is_wanted
-        self._temp_folders = TempFolders(config)
-        self._stamps: dict[str, int] = {}
-        self._is_due = asyncio.Event()
-        self._settling: asyncio.Event | None = None  # of the run that is under way
-        self._next_settling = asyncio.Event()
+        self._temp_folders = TempFolders(config)  # they keep the outlines of unchanged files
+        self._latest: CatalogueRun | None = None
 
-    def is_current(self, *, thorough: bool) -> bool:
+    async def briefing(self, asked_at: float, *, thorough: bool) -> Briefing:
+        run = self._latest or self.refresh()
+        await run.settled(by=asked_at + CATALOGUE_SECONDS)
+        if run.began < asked_at and not await asyncio.to_thread(self._is_current, run, thorough):
+            run = self.refresh()
+            await run.settled(by=asked_at + CATALOGUE_SECONDS)
+        return run.briefing
+
+    def _is_current(self, run: CatalogueRun, thorough: bool) -> bool:
         """Folders come first, so even a quick look sees every upload and removal."""
-        stamps = self._stamps
         root = self._config.workspace
+        stamps = islice(run.stamps.items(), None if thorough else MOST_QUICK_STAMPS)
         with suppress(OSError):
-            looked_at = islice(stamps.items(), None if thorough else MOST_QUICK_STAMPS)
-            if all(os.lstat(f"{root}/{path}").st_ctime_ns == stamp for path, stamp in looked_at):
-                return bool(stamps) or not self._is_wanted
+            has_moved = (os.lstat(f"{root}/{path}").st_ctime_ns != stamp for path, stamp in stamps)
+            return run.briefing is not NOT_LISTED and not any(has_moved)
         return False
 
-    def refresh(self) -> None:
-        if self._is_wanted:
-            self._is_due.set()
+    def refresh(self) -> CatalogueRun:
+        """Begin a run, unless one is settling."""
+        if self._latest is None or self._latest.seconds_to_settle() <= 0:
+            self._latest = CatalogueRun(self._start_program(after=self._latest))
+        return self._latest
 
-    async def settled(self, give_up_at: float) -> None:
-        await wait_until(give_up_at, self._settling)
-
-    async def read_again(self, give_up_at: float) -> None:
-        self.refresh()
-        await wait_until(give_up_at, self._next_settling)
-
-    async def keep(self) -> None:
-        self.refresh()
-        await self._is_due.wait()
-        try:
-            while True:
-                self._is_due.clear()
-                self._settling = settling = self._next_settling
-                self._next_settling = asyncio.Event()
-                run = asyncio.create_task(self._run())
-                try:
-                    await asyncio.wait([run], timeout=SETTLE_SECONDS)
-                    settling.set()
-                    await self._is_due.wait()
-                finally:
-                    run.cancel()
-                    await asyncio.wait([run])
-        finally:
+    async def _start_program(self, after: CatalogueRun | None) -> asyncio.subprocess.Process:
+        if after:
+            await after.stop()
+        if not self._temp_folders.intact():
             self._temp_folders.remove()
+            self._temp_folders = TempFolders(self._config)
+            await self._temp_folders.create()
+        return await self._temp_folders.start_reader([*CATALOGUE_PROGRAM, *private_paths()])
 
-    async def _run(self) -> None:
+    async def close(self) -> None:
+        if self._latest:
+            await self._latest.stop()
+        self._temp_folders.remove()
+
+
+class CatalogueRun:
+    """One run of the program, and the latest that it has said."""
+
+    def __init__(self, starting: Awaitable[asyncio.subprocess.Process]) -> None:
+        self.began = time.monotonic()
+        self.stamps: dict[str, int] = {}
+        self.briefing = NOT_LISTED
+        self._task = asyncio.create_task(self._listen(starting))
+
+    def seconds_to_settle(self) -> float:
+        return 0 if self._task.done() else self.began + SETTLE_SECONDS - time.monotonic()
+
+    async def settled(self, by: float) -> None:
+        if (seconds := min(self.seconds_to_settle(), by - time.monotonic())) > 0:
+            await asyncio.wait([self._task], timeout=seconds)
+
+    async def stop(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _listen(self, starting: Awaitable[asyncio.subprocess.Process]) -> None:
         try:
-            if not self._temp_folders.intact():
-                self._temp_folders.remove()
-                self._temp_folders = TempFolders(self._config)
-                await self._temp_folders.create()
-            await self._listen_to(
-                await self._temp_folders.start_reader([*CATALOGUE_PROGRAM, *private_paths()])
-            )
+            program = await starting
         except Exception as error:
-            self._stamps = {}
-            self.briefing = Briefing()  # none is better than one that is out of date
-            if self._config.workspace.is_dir():
-                warn("catalogue_failed", clip(str(error)))
-
-    async def _listen_to(self, program: asyncio.subprocess.Process) -> None:
+            return warn("catalogue_failed", repr(error))
         assert program.stdout
         try:
-            stamps: dict[str, int] = {}
-            inputs: dict[str, int] = {}
             async for line in program.stdout:
-                match parsed(line):
-                    case {"stamps": dict(stamps)}:
-                        inputs = {path: ctime for path, ctime in stamps.items() if path[-1] != "/"}
-                    case {"text": str(text), "entries": dict(entries)}:
-                        self.briefing = Briefing(text, entries, inputs)
-                        self._stamps = stamps
-                    case _:
-                        raise ValueError(os.fsdecode(line + await program.stdout.read()))
+                if not self._take_in(parsed(line)):
+                    warn("catalogue_failed", clip(os.fsdecode(line + await program.stdout.read())))
             if status := await program.wait():
-                raise ValueError(f"It exited with status {status}.")
+                warn("catalogue_failed", f"It exited with status {status}.")
         finally:
             with suppress(ProcessLookupError):
                 program.kill()
             await program.communicate()
 
-
-async def wait_until(give_up_at: float, event: asyncio.Event | None) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(give_up_at - time.monotonic()):
-            if event:
-                await event.wait()
+    def _take_in(self, said: object) -> bool:
+        match said:
+            case {"stamps": dict(stamps)}:
+                self.stamps = stamps
+            case {"text": str(text), "entries": dict(entries)}:
+                inputs = {path: ctime for path, ctime in self.stamps.items() if path[-1] != "/"}
+                self.briefing = Briefing(text, entries, inputs)
+            case _:
+                return False
+        return True
 
 
 # --- The team's notes ---
@@ -2790,6 +2793,14 @@ class Workspace:
             with suppress(OSError), self.opened(folder, create=True):
                 pass
 
+    def copy_hard_links(self, folder: Path) -> None:
+        """No command can make one, but one that is there would let it change an input."""
+        is_plain = self.locate(str(folder)) == folder
+        for parent, _, names in os.walk(self._root / folder) if is_plain else ():
+            for path in (Path(parent, name) for name in names):
+                if has_another_name(path):
+                    os.replace(shutil.copy2(path, path.with_name(new_draft_name())), path)
+
     def remove_if_empty(self, folder: Path) -> None:
         with suppress(OSError), self.opened(folder.parent) as parent:
             os.rmdir(folder.name, dir_fd=parent)
@@ -2956,10 +2967,14 @@ def regular_file(name: str, folder: int | None = None) -> Iterator[int]:
         os.close(descriptor)
 
 
+def new_draft_name() -> str:
+    return f".upload-{uuid.uuid4().hex}"
+
+
 @contextmanager
 def draft_in(folder: int) -> Iterator[tuple[str, BinaryIO]]:
     """A new file and its name. Unless the block renames it, it is removed."""
-    name = f".upload-{uuid.uuid4().hex}"
+    name = new_draft_name()
     descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
     try:
         with open(descriptor, "wb") as file:
@@ -3386,9 +3401,9 @@ def warn_of_likely_mistakes(settings: Settings, scheduler: Scheduler) -> None:
         warn("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
     elif not os.access(settings.workspace, os.W_OK):
         warn("workspace_read_only", READ_ONLY.format(settings.workspace, os.getuid()))
-    for folder in settings.writable:
+    for folder in (RESULTS, *settings.writable):
         if folder != "." and scheduler.workspace.locate(folder) != Path(folder):
-            warn("writable_link", f"ANALYST_WRITABLE does not open {folder}: a link leads there.")
+            warn("writable_link", f"The agent cannot write in {folder}, since a link leads there.")
     if scheduler.record.is_only_of_other_paths():
         warn("conversations_elsewhere", ELSEWHERE.format(os.path.realpath(settings.workspace)))
 
@@ -3470,24 +3485,27 @@ async def serving(parts: Parts, connections: Connections) -> AsyncIterator[None]
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
     # Without this, each full collection walks all that was imported, and stalls streams for 70 ms.
     gc.freeze()
-    chores = [parts.workspace.sweep(), scheduler.record.sweep(), parts.catalogue.keep()]
+    chores = [parts.workspace.sweep(), scheduler.record.sweep()]
     if server := running_uvicorn():
         shut_down_on_signals(scheduler, server)
         chores.append(connections.watch(server))
     async with scheduler.pool.running():
         tasks = [asyncio.create_task(chore) for chore in chores]
+        if parts.catalogue and not parts.workspace.why_missing():
+            parts.catalogue.refresh()
         yield
         # The server has waited for its requests, but a detached turn has none.
         await scheduler.shut_down(scheduler.settings.shutdown_seconds)
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks)
+        if parts.catalogue:
+            await parts.catalogue.close()
 
 
 def create_app(settings: Settings) -> Starlette:
     """A bad setting, or a machine on which no wall stands, is a `ValueError`."""
-    from_files = secrets_in_files(os.environ).items()
-    settings = replace(settings, **{name: getattr(settings, name) or s for name, s in from_files})
+    lacking = [name for name in SECRET_SETTINGS if getattr(settings, name) is None]
+    settings = replace(settings, **secrets_in_files(lacking, os.environ))
     database = Database(settings.database_url, settings) if settings.database_url else None
     config = engine_config(settings, database)
     start_logging(settings.token, settings.database_url, config.api_key)

@@ -1120,7 +1120,9 @@ class CallGuard:
             return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
         if tool_name in PATH_WRITTEN:
             path = str(arguments.get(PATH_WRITTEN[tool_name]))
-            if not self._bounds.allows_writing(self._session_id, path):
+            if not self._bounds.allows_writing(
+                self._session_id, self._temp_folders.for_commands, path
+            ):
                 return verdict("deny", f"That path is read-only. {self._where_to_save()}")
         return None
 
@@ -1199,7 +1201,8 @@ VERSION_MARK = re.compile(
     r"(?:<system-reminder>)?The (?P<topic>[a-z]+), version (?P<version>\w+-?(?P<as_of>[0-9]*)), "
     r"(?P<is_whole>in place)?"
 )
-HEADING = re.compile(r'^("(?:[^"\\\n]|\\.)*").*', re.MULTILINE)  # an entry's name, and first line
+# An entry's first line begins with its quoted name and, for a file, a mark of its ctime.
+HEADING = re.compile(r'^(?P<name>"(?:[^"\\\n]|\\.)*")(?P<mark> #\w+)?.*', re.MULTILINE)
 REPLACING = "These entries replace any of the same name:\n"
 GONE = " is gone from this list."
 MAX_CHANGES_CHARS = 7700
@@ -1229,12 +1232,13 @@ class Heard(NamedTuple):
     """What a conversation has been told on a topic."""
 
     version: str | None = None  # None if the model may not have it now
-    as_of: int = 0  # the newest ctime that it has heard of
+    as_of: int = 0  # the newest ctime that it has heard of, if any
     headings: Mapping[str, str] = {}  # of the entries that it has, by their quoted names
 
     def after(self, mark: re.Match[str]) -> Heard:
         kept = {} if mark["is_whole"] else self.headings
-        return Heard(mark["version"], int(mark["as_of"] or 0), {**kept, **headings_in(mark.string)})
+        as_of = int(mark["as_of"] or 0) or self.as_of
+        return Heard(mark["version"], as_of, {**kept, **headings_in(mark.string)})
 
 
 class Memory(dict[str, Heard]):
@@ -1268,9 +1272,9 @@ def reminders_for(job: Job, orders: str, memory: Memory) -> list[str]:
 
 def news_for(heard: Heard, briefing: Briefing) -> str:
     """Only what has changed, if the model has the rest and that is shorter."""
-    changed = [name for name, ctime in briefing.changed_at.items() if ctime > heard.as_of > 0]
+    changed = changed_inputs(heard, briefing) if heard.as_of else []
     alert = f"These inputs are new or have changed: {listed(changed)}. " if changed else ""
-    if heard.version and briefing.entries:
+    if heard.version and heard.headings and briefing.entries:
         entries = "\n".join(changed_entries(heard, briefing, changed))
         if (alert or entries) and len(entries) <= MAX_CHANGES_CHARS:
             return f"has changed. {alert}{entries and REPLACING}{entries}"
@@ -1278,6 +1282,17 @@ def news_for(heard: Heard, briefing: Briefing) -> str:
             alert = "Some inputs may have been removed or replaced. "
     body = briefing.text or "Withdrawn: do not rely on the earlier one."
     return f"in place of any earlier one. {alert}{body}"
+
+
+def changed_inputs(heard: Heard, briefing: Briefing) -> list[str]:
+    """Those with a later ctime, and those that took the place of others in a renamed folder."""
+    changed = [name for name, ctime in briefing.changed_at.items() if ctime > heard.as_of]
+    for name, entry in briefing.entries.items():
+        now = HEADING.match(entry)
+        then = now and HEADING.match(heard.headings.get(now["name"], ""))
+        if now and then and now["mark"] != then["mark"]:
+            changed.append(name)
+    return list(dict.fromkeys(changed))
 
 
 def changed_entries(heard: Heard, briefing: Briefing, changed: list[str]) -> Iterator[str]:
@@ -1294,7 +1309,7 @@ def changed_entries(heard: Heard, briefing: Briefing, changed: list[str]) -> Ite
 
 
 def headings_in(text: str) -> dict[str, str]:
-    return {heading[1]: heading[0] for heading in HEADING.finditer(text)}
+    return {heading["name"]: heading[0] for heading in HEADING.finditer(text)}
 
 
 def listed(names: list[str]) -> str:
@@ -2002,6 +2017,7 @@ def engine_options(
     # The model is told of this path, and Write refuses one that leads through a link.
     workspace = os.path.realpath(config.workspace)
     rules = {TOOL_RULES[tool] for tool in config.tools}
+    rules |= {f"{use}({as_pattern(temp_folders.for_commands)}/**)" for use in ("Read", "Edit")}
     return sdk.ClaudeAgentOptions(
         cwd=workspace,
         model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
@@ -2056,7 +2072,7 @@ def chart_style() -> str:
 def engine_settings(bounds: Bounds, temp_folders: TempFolders) -> dict[str, object]:
     # The file tools may otherwise read every transcript, and a running command's output.
     private = [str(config_dir()), str(temp_folders.for_engine), *bounds.private_in_workspace()]
-    hidden = ["/" + re.sub(r"[][()?\\]", "*", path) for path in private]  # a rule's own signs
+    hidden = list(map(as_pattern, private))
     if not bounds.is_all_writable:
         hidden.append("./.*")
     return {
@@ -2065,6 +2081,10 @@ def engine_settings(bounds: Bounds, temp_folders: TempFolders) -> dict[str, obje
         "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in UNUSED_PLUGINS},
         "permissions": {"deny": [f"Read({path}{part})" for path in hidden for part in ("", "/**")]},
     }
+
+
+def as_pattern(path: str | Path) -> str:
+    return "/" + re.sub(r"[][()?\\]", "*", str(path))  # those are a rule's own signs
 
 
 def on_cloud() -> bool:
@@ -2707,7 +2727,7 @@ class TempFolders:
         self._wall = config.wall
         self._root = config.bounds.temp_root
         self.for_engine = self._root / f"engine-{name}"
-        self._for_commands = self._root / f"commands-{name}"
+        self.for_commands = self._root / f"commands-{name}"
         self._env_file = self.for_engine / "env"  # shell lines that run before each command
         self._policy_file = self.for_engine / "policy"
         self._root_lock: int | None = None
@@ -2721,15 +2741,15 @@ class TempFolders:
     def state_policy(self, session_id: str) -> None:
         """For the commands that start from now on."""
         if self._wall:
-            policy = self._bounds.policy(self._bounds.folders_of(session_id), self._for_commands)
+            policy = self._bounds.policy(self._bounds.folders_of(session_id), self.for_commands)
             self._wall.state(policy, self._policy_file)
 
     async def start_reader(self, command: list[str]) -> asyncio.subprocess.Process:
         """A program of the kit that parses users' files, so it is confined and can change none."""
         if self._wall:
-            self._wall.state(self._bounds.policy([], self._for_commands), self._policy_file)
+            self._wall.state(self._bounds.policy([], self.for_commands), self._policy_file)
             command = self._wall.launching(command, self._policy_file)
-        ours = {"TMPDIR": str(self._for_commands), "PYTHONPATH": str(KIT)}
+        ours = {"TMPDIR": str(self.for_commands), "PYTHONPATH": str(KIT)}
         return await asyncio.create_subprocess_exec(
             *command,
             env=without_relative_paths(plain_variables() | ours),
@@ -2746,7 +2766,7 @@ class TempFolders:
             while not self._hold_root():
                 await asyncio.sleep(START_POLL_SECONDS)
         self.for_engine.mkdir(0o700)
-        self._for_commands.mkdir(0o700)
+        self.for_commands.mkdir(0o700)
         self._env_file.write_text(self._before_each_command())
 
     def _hold_root(self) -> bool:
@@ -2765,7 +2785,7 @@ class TempFolders:
 
     def _before_each_command(self) -> str:
         # Each conversation has a TMPDIR of its own, so that none overwrites another's drafts.
-        exported = {"TMPDIR": str(self._for_commands), **relative_search_paths()}
+        exported = {"TMPDIR": str(self.for_commands), **relative_search_paths()}
         for_the_kit = {
             "kit": str(KIT),
             "fonts": str(FontCache.folder_in(self._root)),
@@ -2776,23 +2796,23 @@ class TempFolders:
         return "".join(lines) + '. "$kit/before_command.sh"\n'
 
     def has_font_cache(self) -> bool:
-        return os.path.exists(self._for_commands / "matplotlib")
+        return os.path.exists(self.for_commands / "matplotlib")
 
     async def empty_for_commands(self) -> None:
         """So that what one conversation's commands left does not reach the next."""
         with suppress(OSError):
-            self._for_commands.rmdir()  # most conversations leave nothing, and need no thread
-        if os.path.lexists(self._for_commands):
-            await asyncio.to_thread(remove_tree, self._for_commands)
-        self._for_commands.mkdir(0o700)
+            self.for_commands.rmdir()  # most conversations leave nothing, and need no thread
+        if os.path.lexists(self.for_commands):
+            await asyncio.to_thread(remove_tree, self.for_commands)
+        self.for_commands.mkdir(0o700)
 
     def intact(self) -> bool:
         """An engine outlives a temp cleaner, and then fails every command."""
-        return os.path.exists(self._for_commands) and os.path.exists(self._env_file)
+        return os.path.exists(self.for_commands) and os.path.exists(self._env_file)
 
     def remove(self) -> None:
         remove_tree(self.for_engine)
-        remove_tree(self._for_commands)
+        remove_tree(self.for_commands)
         if self._root_lock is not None:
             os.close(self._root_lock)
 
@@ -2860,6 +2880,8 @@ def remove_tree(path: Path) -> None:
 
 RESULTS = "out"  # in the workspace, with a folder for each conversation
 DRAFT = re.compile(r"\.upload-[0-9a-f]+")  # a file that the server has yet to finish
+# Each hidden name slows every command. These are Grep's list, a Mac's notes on files, and drafts.
+NO_SECRET = re.compile(rf"\.ignore|\.DS_Store|\._.*|{DRAFT.pattern}")
 # A confined command sees these variables of ours and no others, since a secret can have any name.
 PLAIN_VARIABLES = (
     "PATH", "HOME", "USER", "LOGNAME", "SHELL", "PWD", "TERM", "TMPDIR", "TZ", "LANG", "LC_*",
@@ -2878,6 +2900,7 @@ CREDENTIALS_AT_HOME = (
     ".claude", ".claude.json", ".netrc", ".git-credentials", ".pgpass", ".npmrc", ".pypirc",
     ".docker", ".kube", ".config/gh", ".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud",
 )  # fmt: skip
+IN_A_VIRTUAL_ENVIRONMENT = ("bin", "lib", "lib64", "share", "pyvenv.cfg")  # not a .env beside them
 FONTS_AT_HOME = (".fonts", ".local/share/fonts", ".config/fontconfig", "Library/Fonts")
 Policy = dict[str, list[str]]  # as analyst_kit/wall/policy.py describes it
 
@@ -2912,10 +2935,10 @@ class Bounds:
             text += f" If asked to, you may also write in {json.dumps(self.writable)}."
         return f"{text} Save files there, and drafts in $TMPDIR. All else is read-only."
 
-    def allows_writing(self, session_id: str, path: str) -> bool:
+    def allows_writing(self, session_id: str, own_temp: Path, path: str) -> bool:
         """To a file tool. The engine takes `..` away before the kernel follows a link."""
         workspace = Path(os.path.realpath(self.workspace))
-        folders = [workspace / folder for folder in self.folders_of(session_id)]
+        folders = [own_temp, *(workspace / folder for folder in self.folders_of(session_id))]
         given = workspace / path.strip()
         try:
             readings = [Path(os.path.realpath(each)) for each in (given, os.path.normpath(given))]
@@ -2943,11 +2966,11 @@ class Bounds:
         return [path for path in paths if is_in(path, [workspace])]
 
     def _dotted_paths(self, workspace: Path) -> list[str]:
-        """Less .ignore, which is for Grep, and links, which open nothing by themselves."""
+        """Less links, which open nothing by themselves."""
         if self.is_all_writable or not workspace.is_dir():
             return []
-        names = {name for name in os.listdir(workspace) if name[0] == "."} - {".ignore"}
-        paths = [workspace / name for name in names if not DRAFT.fullmatch(name)]
+        names = (name for name in os.listdir(workspace) if name[0] == ".")
+        paths = [workspace / name for name in names if not NO_SECRET.fullmatch(name)]
         return [str(path) for path in paths if not path.is_symlink()]
 
     @cached_property
@@ -2968,8 +2991,9 @@ def programs_and_libraries() -> list[str]:
     paths += [*entries_of("PYTHONPATH"), *entries_of("LD_LIBRARY_PATH")]
     # The folder that the server starts in often has a .env.
     paths = [path for path in paths if not any(is_in(f, [path]) for f in (*personal, "."))]
-    prefixes = {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}
-    python = [sys.executable, *prefixes, site.getusersitepackages()]
+    python = [sys.executable, site.getusersitepackages()]
+    python += {sys.base_prefix} - {"/usr", "/usr/local"}
+    python += [os.path.join(sys.prefix, name) for name in IN_A_VIRTUAL_ENVIRONMENT]
     return [*python, *filter(os.path.isabs, paths)]
 
 
@@ -2985,7 +3009,10 @@ def is_in(path: str, folders: Iterable[str | Path]) -> bool:
 
 
 def has_another_name(path: Path) -> bool:
-    return os.path.isfile(path) and path.stat().st_nlink > 1
+    with suppress(OSError):
+        status = path.lstat()
+        return stat.S_ISREG(status.st_mode) and status.st_nlink > 1
+    return False
 
 
 def plain_variables() -> dict[str, str]:
@@ -3062,7 +3089,7 @@ class Wall(NamedTuple):
 
 # --- Outside the wall ---
 # The server, the engine and their helpers have no wall, so they must run, import or obey nothing
-# that a command can write. docs/security.md lists what they use.
+# that a command or an upload can write. docs/security.md lists what they use.
 
 SHELL = KIT / "shell" / "bash"  # the engine takes only a shell that has this name
 # Each names files or folders that a program outside the wall loads code or trust from.
@@ -3077,7 +3104,7 @@ MOST_LINKS = 40  # the kernel follows no more
 
 
 def way_round_the_wall(workspace: Path) -> str | None:
-    """What the server itself loads from where commands write.
+    """What the server itself loads from the workspace.
 
     Keeping it from the engine would not do: the server's next start would still load it.
     """

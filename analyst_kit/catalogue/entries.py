@@ -1,6 +1,7 @@
 """What the catalogue says of one file, or of one series."""
 
 import os
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -63,7 +64,9 @@ def extent(members: list[str], trait: str, *, is_all: bool) -> str:
 
 
 def entry_for(path: str, status: os.stat_result, remark: str, outlines: Outlines) -> Entry:
-    heading = f"{quoted(path)} {in_units(status.st_size)}{remark}"
+    # A renamed folder brings in other files with old ctimes, which only this mark shows.
+    mark = f"#{zlib.crc32(b'%d' % status.st_ctime_ns):08x}"[:6]
+    heading = f"{quoted(path)} {mark} {in_units(status.st_size)}{remark}"
     reading = outlines.known.get(path)
     if reading is None:
         return Entry(path, [f"{heading}; not read yet"])

@@ -38,8 +38,10 @@ class Policy:
         self.read: list[str] = []
         self.hide: list[str] = []
         for path in sorted(readable | hidden):  # a folder comes before what is in it
-            if self.allows(path) == (path in hidden):
-                (self.hide if path in hidden else self.read).append(path)
+            if path in hidden and self.allows(path):
+                self.hide.append(path)
+            elif path not in hidden and not self.allows(path):
+                self.read.append(path)
 
     @classmethod
     def read_from(cls, path: str) -> "Policy":

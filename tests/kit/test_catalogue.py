@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -22,6 +23,7 @@ from analyst_kit.describe.wording import LONGEST_HEADER, quoted
 from tests.kit.test_describe import KIT, pdf_of
 
 LEFT_OUT = "There is more than fits here: some files or lines are left out."
+MARK = re.compile('" #[0-9a-f]{5}(?= )')  # of a file's ctime, so it differs at each run of a test
 AWKWARD = 'a <"\\\n\0\x7f\x85\xa0é\u2028\u202e\ufeff😀\U000e0041'
 
 
@@ -74,7 +76,8 @@ def catalogue(tmp_path, workspace):
             assert len(text) <= 7700 and "<" not in text and str(tmp_path) not in text
             assert all(line.isprintable() for line in lines) and all(line[0] in '" ' for line in lines[:-1])
             assert all(entry.startswith(quoted(path)) and len(entry) <= 2500 for path, entry in each["entries"].items())
-        return Run(first["stamps"], [each["text"] for each in later], later[-1]["entries"])
+        entries = {path: MARK.sub('"', entry) for path, entry in later[-1]["entries"].items()}
+        return Run(first["stamps"], [MARK.sub('"', each["text"]) for each in later], entries)
 
     return run
 

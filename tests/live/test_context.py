@@ -59,7 +59,7 @@ def test_the_catalogue_is_made_behind_the_wall_and_its_failure_stops_no_turn(lab
     program = ["sh", "-c", f"touch made; cat {lab.root}/key; echo $ANTHROPIC_API_KEY; exit 1"]
     put(lab.root / "key", "hush")
     server = start(patch={"service.CATALOGUE_PROGRAM": program}, ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
-    assert server.chat(script(FINE)).outcome == "complete" and topics(lab) == []
+    assert server.chat(script(FINE)).outcome == "complete" and "could not be listed" in told(lab)
     said = server.logged("catalogue_failed")[0]["detail"]
     assert "made" in said and "hush" not in said and "[secret]" not in said and not (lab.workspace / "made").exists()
 
