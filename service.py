@@ -114,6 +114,7 @@ from translator import (
     RESULTS,
     TOOL_RULES,
     Approvals,
+    Bill,
     Bounds,
     Briefing,
     Code,
@@ -1341,7 +1342,7 @@ class RunningTurn:
         request = self._request_to_a_person(ending)
         sent = self._writer.end(ending, just_before=request, if_not_stored=if_not_stored)
         session_id = self._translation.session_id or self._job.session_id
-        self._stats.log_turn(session_id, sent, self._translation, failure)
+        self._stats.log_turn(session_id, sent, self._translation.bill, failure)
 
     def _request_to_a_person(self, ending: Ending) -> Progress | None:
         """The event that comes just before the ending, if a person is to decide something."""
@@ -1367,10 +1368,9 @@ def turned_away(question: Question, failure: Failure) -> Feed:
     feed = Feed(new_turn_id())
     if failure.code not in ("busy", "shutting_down"):  # those two are a status, even for a stream
         feed.admit()
-    nothing_said = Translation()
-    ending = nothing_said.error(failure, [])
+    ending = failure.event(None)
     feed.append(ending)
-    TurnStats().log_turn(question.session_id, ending, nothing_said, failure)
+    TurnStats().log_turn(question.session_id, ending, Bill(), failure)
     return feed
 
 
@@ -1399,7 +1399,7 @@ class TurnStats:
         self,
         session_id: str | None,
         ending: Ending,
-        translation: Translation,
+        bill: Bill,
         failure: Failure | None,
     ) -> None:
         elapsed_ms = self._elapsed_ms()
@@ -1410,8 +1410,8 @@ class TurnStats:
             "first_text_ms": self._first_text_ms,
             "duration_ms": elapsed_ms,
             "tool_calls": self._tool_calls,
-            **translation.usage,
-            "cost_usd": translation.cost,
+            **bill.usage,
+            "cost_usd": bill.cost,
             "detail": failure.detail if failure else None,
         }
         level = logging.WARNING if line["outcome"] in FOR_THE_OPERATOR else logging.INFO
@@ -2374,6 +2374,9 @@ class RecordHead:
     def line(self) -> bytes:
         return line_of({"type": "head", "format": RECORD_FORMAT, **vars(self)})
 
+    def session(self, start: SessionStart | None) -> str | None:
+        return start["session_id"] if start else self.session_id
+
     def with_advice(self, ending: Ending, *, keeps_its_key: bool) -> Ending:
         if ending["type"] == "error" and keeps_its_key and self.key:
             return {**ending, "message": f"{ending['message']} {NEEDS_NEW_KEY}"}
@@ -2492,9 +2495,10 @@ class RecordWriter:
     def end_anyhow(self, files: list[str]) -> None:
         """For a turn whose `end` was never reached, or failed. Nothing here can raise."""
         if self.feed.ending is None:
-            error = error_event(Failure("engine_failed"), self.head, self.feed.start)
-            if self.feed.start:
-                error["files"] = files
+            start = self.feed.start
+            error = Failure("engine_failed").event(
+                self.head.session(start), files if start else None
+            )
             self._write(line_of(error))
             self.feed.append(error)
 
@@ -2558,9 +2562,7 @@ class RecordedTurn:
 
     @property
     def session_id(self) -> str | None:
-        if self.start:
-            return self.start["session_id"]
-        return self.head.session_id if self.head else None
+        return self.head.session(self.start) if self.head else None
 
 
 class FileFeed(Feed):
@@ -2623,7 +2625,7 @@ class FileFeed(Feed):
         self.is_broken = True
         self.ending_id = f"{self._head.id}-{self.count}"
         message = f"The turn's record cannot be read ({error.strerror}). Rejoin it later."
-        self.append(error_event(Failure("disk_full", message), self._head, self.start))
+        self.append(Failure("disk_full", message).event(self._head.session(self.start)))
 
 
 def is_being_written(descriptor: int) -> bool:
@@ -2643,17 +2645,10 @@ def missing_ending(
 ) -> Ending:
     """A killed server writes nothing more, so every reader works out the same ending."""
     if stat.S_IMODE(status.st_mode) == ENDING_LOST:
-        ending = error_event(Failure.not_stored(), head, start)
+        ending = Failure.not_stored().event(head.session(start))
         return head.with_advice(ending, keeps_its_key=start is not None)
-    ending = error_event(Failure("interrupted"), head, start)
+    ending = Failure("interrupted").event(head.session(start))
     return head.with_advice(ending, keeps_its_key=admitted or start is not None)
-
-
-def error_event(failure: Failure, head: RecordHead, start: SessionStart | None) -> Ending:
-    error: Ending = {"type": "error", "code": failure.code, "message": failure.message}
-    if session_id := start["session_id"] if start else head.session_id:
-        error["session_id"] = session_id
-    return error
 
 
 def is_start(event: object) -> bool:

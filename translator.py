@@ -243,6 +243,18 @@ class Failure(Exception):
         self.message = message or ADVICE[code]  # for the client
         self.detail = detail  # for the log only, since it may name the model gateway
 
+    def event(
+        self, session_id: str | None, files: list[str] | None = None, cost: float | None = None
+    ) -> Error:
+        error = Error(type="error", code=self.code, message=self.message)
+        if session_id:
+            error["session_id"] = session_id
+        if files is not None:
+            error["files"] = files
+        if cost is not None:
+            error["total_cost_usd"] = cost
+        return error
+
     @classmethod
     def cannot_store(cls, cause: str) -> Failure:
         """Before a turn has cost anything."""
@@ -284,15 +296,14 @@ class Translation:
         self.approval: Approval | None = None
         self.output: dict[str, Any] | None = None
         self.last_message_id: str | None = None
+        self.schema: dict[str, Any] = {}  # which the output is to fit
+        self.bill = Bill()
         self.made_a_call = False
         self.awaits_a_tool = False
         self._prose = Prose()
         self._retries = Retries()
-        self._bill = Bill()
         self._signs = FailureSigns()
         self._output_calls = OutputCalls()
-        self._schema: dict[str, Any] = {}
-        self._has_schema = False
         self._compacting = False
 
     def feed(self, message: sdk.Message) -> list[Progress]:
@@ -301,17 +312,15 @@ class Translation:
                 self._settle(message)
             case _ if self.decided:
                 pass  # such as the tool refusal that a stopped engine makes up
-            case sdk.SystemMessage(subtype="init"):
-                self._has_schema = OUTPUT_TOOL in message.data.get("tools", [])
-                if not self.has_begun:
-                    return [self._begin(message.data["session_id"])]
+            case sdk.SystemMessage(subtype="init") if not self.has_begun:
+                return [self._begin(message.data["session_id"])]
             case sdk.UserMessage() if not self.has_begun:
                 pass  # it closes an earlier turn's call that had a no
             case sdk.StreamEvent():
                 self._output_calls.note_streamed(message.event)
                 return self._streamed(message.event)
             case sdk.AssistantMessage(error=str(kind)):
-                self._signs.note_error(kind)  # its text is the engine's, not the model's prose
+                self._signs.error_kind = kind  # its text is the engine's, not the model's prose
             case sdk.AssistantMessage(content=[_, *_]):
                 self.last_message_id = message.uuid
                 return [event for block in message.content for event in self._finished(block)]
@@ -322,27 +331,19 @@ class Translation:
             case sdk.SystemMessage(subtype="status"):
                 return self._status(message.data.get("status"))
             case sdk.SystemMessage(subtype="model_refusal_no_fallback"):
-                self._signs.note_refusal()
+                self._signs.advice = DECLINED
             case sdk.RateLimitEvent(rate_limit_info=limit):
-                self._signs.note_login_limit(limit)
+                self._signs.advice = login_limit(limit)
         return []
 
     def feed_stopped(self, message: sdk.Message) -> list[Progress]:
         """From an engine that is being stopped, take only that the turn began, and its cost."""
         match message:
             case sdk.ResultMessage():
-                self._bill.settle(message)
+                self.bill.settle(message)
             case sdk.SystemMessage(subtype="init"):
                 return self.feed(message)
         return []
-
-    def count_from(self, totals: Totals | None) -> None:
-        """Bill this turn only for what is added to those totals."""
-        self._bill = Bill(earlier=totals)
-
-    def expect(self, schema: dict[str, Any] | None) -> None:
-        """The output is to fit that."""
-        self._schema = schema or {}
 
     def take_up(self, session_id: str, call: Approval) -> list[Progress]:
         """Begin with an approved call, whose result the engine sends with no start before it."""
@@ -356,15 +357,16 @@ class Translation:
             self._decide(Failure("model_error", advice, clip(api_error)))
 
     def ending(self, files: list[str], duration_ms: int) -> Ending:
-        if self.failure or not self.session_id or self.cost is None:
+        cost = self.bill.cost
+        if self.failure or not self.session_id or cost is None:
             return self.error(self.failure or Failure("engine_failed"), files)
         complete = Complete(
             type="complete",
             session_id=self.session_id,
             reply=self.reply,
             files=files,
-            usage=self.usage,
-            total_cost_usd=self.cost,
+            usage=self.bill.usage,
+            total_cost_usd=cost,
             duration_ms=duration_ms,
         )
         if self.approval:
@@ -375,13 +377,7 @@ class Translation:
         return complete
 
     def error(self, failure: Failure, files: list[str]) -> Error:
-        error = Error(type="error", code=failure.code, message=failure.message)
-        if self.session_id:
-            error["session_id"] = self.session_id
-            error["files"] = files
-        if self.cost is not None:
-            error["total_cost_usd"] = self.cost
-        return error
+        return failure.event(self.session_id, files if self.has_begun else None, self.bill.cost)
 
     @property
     def has_begun(self) -> bool:
@@ -391,19 +387,6 @@ class Translation:
     @property
     def reply(self) -> str:
         return self._prose.reply()
-
-    @property
-    def cost(self) -> float | None:
-        """None until the engine has given its result."""
-        return self._bill.cost
-
-    @property
-    def usage(self) -> dict[str, int]:
-        return self._bill.usage
-
-    @property
-    def totals(self) -> Totals:
-        return self._bill.totals
 
     def _begin(self, session_id: str) -> SessionStart:
         self.session_id = session_id
@@ -424,13 +407,13 @@ class Translation:
             case {"type": "message_start"}:
                 # If the last call never finished, this is a retry that the engine did not announce.
                 events: list[Progress] = [self._retry()] if self._retries.call_state else []
-                self._retries.call_began()
+                self._retries.call_state = "streaming"
                 return events
             case {"type": "message_delta"}:  # only a call that finishes has one
-                self._retries.call_finished()
+                self._retries.call_state = None
                 self._prose.confirm()
-            case {"type": "message_stop"}:
-                self._retries.stream_closed()
+            case {"type": "message_stop"} if self._retries.call_state:
+                self._retries.call_state = "cut"
         return []
 
     def _finished(self, block: sdk.ContentBlock) -> list[Progress]:
@@ -489,16 +472,16 @@ class Translation:
         return [Compacting(type="compacting")] if self._compacting and not was_compacting else []
 
     def _settle(self, result: sdk.ResultMessage) -> None:
-        self._bill.settle(result)
+        self.bill.settle(result)
         if self.decided:
             return
         if call := result.deferred_tool_use:
             self.approval = approval_of(call.id, call.name, call.input)
         # The subtype is no guide: it is "success" even when the model call failed.
         if result.is_error and not self._replied_as_it_passed_the_budget(result):
-            return self._decide(self._signs.blame(result, has_schema=self._has_schema))
+            return self._decide(self._signs.blame(result, has_schema=bool(self.schema)))
         try:
-            self.output = self._output_calls.made_exact(result.structured_output, self._schema)
+            self.output = self._output_calls.made_exact(result.structured_output, self.schema)
         except DigitsLost:
             return self._decide(Failure("bad_output", DIGITS_LOST))
         self._decide(None)
@@ -510,7 +493,7 @@ class Translation:
             and result.stop_reason == "end_turn"
             and self._prose.step_has_text()
             and not self.awaits_a_tool
-            and not self._has_schema
+            and not self.schema
         )
 
 
@@ -558,16 +541,6 @@ class Retries:
         self._waited_ms = 0
         self._credentials_refused = False
 
-    def call_began(self) -> None:
-        self.call_state = "streaming"
-
-    def call_finished(self) -> None:
-        self.call_state = None
-
-    def stream_closed(self) -> None:
-        if self.call_state:
-            self.call_state = "cut"
-
     def next_attempt(self) -> int:
         self.call_state = None
         self._attempt += 1
@@ -606,22 +579,21 @@ class Totals(NamedTuple):
 class Bill:
     """One turn's share of the running totals."""
 
-    def __init__(self, earlier: Totals | None = None) -> None:
-        self.earlier = earlier
-        self.totals = Totals()
-        self.cost: float | None = None
+    def __init__(self) -> None:
+        self.totals = Totals()  # those before the turn, until it is settled
+        self.cost: float | None = None  # until the engine has given its result
         self.usage = dict.fromkeys(USAGE_COUNTS, 0)
 
     def settle(self, result: sdk.ResultMessage) -> None:
+        if self.cost is not None:
+            return
+        earlier = self.totals
         self.totals = Totals(result.total_cost_usd or 0.0, result.model_usage or {})
-        earlier_cost = self.earlier.cost if self.earlier else 0.0
-        self.cost = max(0.0, round(self.totals.cost - earlier_cost, 10))
+        self.cost = max(0.0, round(self.totals.cost - earlier.cost, 10))
         for name, engine_name in USAGE_COUNTS.items():
-            count = (result.usage or {}).get(name) or 0
-            if self.earlier:  # that count leaves out compaction, which the cost includes
-                growth = self.totals.tokens(engine_name) - self.earlier.tokens(engine_name)
-                count = max(count, growth)
-            self.usage[name] = count
+            # The result's own count leaves out compaction, which the cost includes.
+            growth = self.totals.tokens(engine_name) - earlier.tokens(engine_name)
+            self.usage[name] = max((result.usage or {}).get(name) or 0, growth)
 
 
 def tool_use_start(tool_id: str, name: str, arguments: dict[str, Any]) -> ToolUseStart:
@@ -901,20 +873,11 @@ class FailureSigns:
     """What the engine says of a failure ahead of its result, which alone does not explain it."""
 
     def __init__(self) -> None:
-        self._error_kind = ""
-        self._advice: str | None = None
-
-    def note_error(self, kind: str) -> None:
-        self._error_kind = kind
-
-    def note_refusal(self) -> None:
-        self._advice = DECLINED
-
-    def note_login_limit(self, limit: sdk.RateLimitInfo) -> None:
-        self._advice = login_limit(limit.resets_at) if limit.status == "rejected" else None
+        self.error_kind = ""
+        self.advice: str | None = None
 
     def blame(self, result: sdk.ResultMessage, *, has_schema: bool) -> Failure:
-        kind = self._error_kind
+        kind = self.error_kind
         detail = clip(result.result or "; ".join(result.errors or []))
         if result.subtype in LIMITS:
             return Failure(LIMITS[result.subtype], detail=detail)
@@ -924,7 +887,7 @@ class FailureSigns:
         if refused and has_schema and result.api_error_status == 400:
             message = f"The model API refused output_schema{refused['reason']}"
             return Failure("bad_schema", message, detail)
-        if advice := incurable(f"{result.api_error_status} {kind} {detail}") or self._advice:
+        if advice := incurable(f"{result.api_error_status} {kind} {detail}") or self.advice:
             return Failure("model_error", advice, detail)
         if kind in ("authentication_failed", "cloud_credential_error"):
             return auth_failure(detail)
@@ -950,10 +913,12 @@ def auth_failure(detail: str) -> Failure:
     return Failure("model_auth", CLOUD_AUTH if on_cloud() else None, detail)
 
 
-def login_limit(resets_at: int | None) -> str:
+def login_limit(limit: sdk.RateLimitInfo) -> str | None:
+    if limit.status != "rejected":
+        return None
     until = ""
-    if resets_at:
-        until = f" until {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC"
+    if limit.resets_at:
+        until = f" until {datetime.fromtimestamp(limit.resets_at, UTC):%Y-%m-%d %H:%M} UTC"
     return (
         f"The server's Claude login is at its usage limit{until}. "
         "Give the server an ANTHROPIC_API_KEY."
@@ -1690,14 +1655,14 @@ class Engine:
         self._conversation.blank = False
         self._mode = job.mode
         self._context = job.context
-        translation.count_from(self._conversation.totals)
-        translation.expect(job.start_options.schema)
+        translation.bill.totals = self._conversation.totals
+        translation.schema = job.start_options.schema or {}
         # An engine that was idle may have frozen meanwhile, so its session_start is timed.
-        async with stuck_unless(lambda: translation.has_begun or not was_idle):
+        async with time_limit_until(lambda: translation.has_begun or not was_idle):
             await self._send(job, translation)
             await self._relay(job, translation)
-        if translation.cost is not None:  # it has given its result, so it is at rest
-            self._finish_turn(translation, translation.cost)
+        if translation.bill.cost is not None:  # it has given its result, so it is at rest
+            self._finish_turn(translation, translation.bill.cost)
         if translation.failure:
             raise translation.failure
         await self._confirm_stored(translation.last_message_id)
@@ -1772,7 +1737,7 @@ class Engine:
         self._on_last_message = None
         self._guard.end()
         self._turns += 1
-        self._conversation.totals = translation.totals
+        self._conversation.totals = translation.bill.totals
         self._conversation.spent_usd += cost
         self._conversation.ended_on_deferred_call = translation.approval is not None
 
@@ -1793,8 +1758,10 @@ class Engine:
         if not self.blank:
             await asyncio.to_thread(self._prepare_to_resume)
         await self._process.start()
-        if not self.blank and await self._stored_totals() != self._conversation.totals:
-            raise LeftBehind  # nothing says which totals it counts on from
+        if not self.blank:
+            totals = await asyncio.to_thread(self._transcripts.totals, self.session_id)
+            if totals != self._conversation.totals:
+                raise LeftBehind  # nothing says which of the two it counts on from
         self.started = True
 
     def _prepare_to_resume(self) -> None:
@@ -1807,9 +1774,6 @@ class Engine:
             bring_deferred_call_forward(path)
         self._conversation.memory = transcript.memory()
         self._conversation.transcript_size = self._transcripts.size(self.session_id)
-
-    async def _stored_totals(self) -> Totals:
-        return await asyncio.to_thread(self._transcripts.totals, self.session_id)
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
@@ -1880,7 +1844,7 @@ class Engine:
 
 
 @asynccontextmanager
-async def stuck_unless(has_moved: Callable[[], bool]) -> AsyncIterator[None]:
+async def time_limit_until(has_moved: Callable[[], bool]) -> AsyncIterator[None]:
     """Raise `TimeoutError` in the block if that is still false after `STUCK_SECONDS`.
 
     They are counted in steps, so time for which this server was frozen does not count. A server

@@ -27,7 +27,7 @@ def test_prose_is_sent_once_and_the_reply_is_what_follows_the_last_tool():
 
 def test_cost_is_the_turns_share_of_the_running_total():
     turn = Translation()
-    turn.count_from(Totals(0.1))
+    turn.bill.totals = Totals(0.1)
     assert tell(INIT, result(cost=0.3), turn=turn).ending["total_cost_usd"] == 0.2
 
 
@@ -81,7 +81,7 @@ def test_a_stopped_engine_tells_only_that_the_turn_began_and_its_cost():
     messages = (INIT, *whole_call("Late."), *tool_call("refused"), result(failed=True))
     events = [event for message in messages for event in turn.feed_stopped(message)]
     assert events == [{"type": "session_start", "session_id": "s"}]
-    assert (turn.failure, turn.cost) == (None, 0.25)
+    assert (turn.failure, turn.bill.cost) == (None, 0.25)
 
 
 words = st.lists(st.text(min_size=1, max_size=4), max_size=3)

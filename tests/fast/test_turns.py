@@ -9,7 +9,7 @@ import service
 from service import Refusal
 from tests.support.fake_pool import FakePool, question, scheduler_on, story
 from tests.support.messages import INIT, deltas, result, streamed
-from translator import STUCK_STEPS, Failure, stuck_unless
+from translator import STUCK_STEPS, Failure, time_limit_until
 
 pytestmark = pytest.mark.anyio
 
@@ -123,9 +123,9 @@ def test_before_a_turn_began_only_what_is_worth_a_retry_is_a_5xx(code, status):
 async def test_only_an_engine_that_has_not_moved_is_stuck(monkeypatch):
     monkeypatch.setattr("translator.STUCK_SECONDS", 0.01)
     with pytest.raises(TimeoutError):
-        async with stuck_unless(lambda: False):
+        async with time_limit_until(lambda: False):
             await asyncio.sleep(20)
-    async with stuck_unless(lambda: True):
+    async with time_limit_until(lambda: True):
         for _ in range(3 * STUCK_STEPS):  # in steps too, so that a slow machine slows both alike
             await asyncio.sleep(0.01 / STUCK_STEPS)
 
