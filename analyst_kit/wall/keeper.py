@@ -22,22 +22,38 @@ LOOK_SECONDS = 0.02
 
 def run(policy: Policy, start: "Callable[[], int]") -> None:
     end_with_parent(signal.SIGKILL)
+    room = Room(policy.write)
+    room.limit_each_file()
+    # In a file, `> /dev/stderr` would empty what the command has printed so far.
+    needs_a_pipe = os.path.isfile("/dev/fd/1")
+    printed, for_printing = os.pipe()
     # The engine can kill this process outright, so its child does the clearing up.
     keeper = os.fork()
     if keeper == 0:
-        keep(policy, start)
+        for output in (1, 2) if needs_a_pipe else ():
+            os.dup2(for_printing, output)
+        keep(room, start)
+    os.close(for_printing)
+    pass_on(printed)
     exit_as(os.waitpid(keeper, 0)[1])
 
 
-def keep(policy: Policy, start: "Callable[[], int]") -> None:
+def pass_on(printed: int) -> None:
+    try:
+        while chunk := os.read(printed, 1 << 16):
+            while chunk:
+                chunk = chunk[os.write(1, chunk) :]
+    except OSError:  # it has printed all that there is room for
+        exit_as(signal.SIGXFSZ)
+
+
+def keep(room: Room, start: "Callable[[], int]") -> None:
     awaited = {signal.SIGCHLD, signal.SIGTERM, signal.SIGALRM}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     launcher = end_with_parent(signal.SIGTERM)
     os.setsid()
     if ON_LINUX:  # without this, `nohup` and `setsid` leave orphans where they cannot be found
         prctl(PR_SET_CHILD_SUBREAPER, 1)
-    room = Room(policy.write)
-    room.limit_each_file()
     command = start()
     signal.setitimer(signal.ITIMER_REAL, LOOK_SECONDS, LOOK_SECONDS)
     status = None

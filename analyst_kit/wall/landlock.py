@@ -1,7 +1,6 @@
 """Landlock for files and signals, with seccomp for what it misses. It needs no privilege."""
 
 import os
-import stat
 import struct
 
 from . import modes_and_times, seccomp
@@ -62,16 +61,13 @@ class Ruleset:
         handled = struct.pack("QQQ", self.all_rights, 0, scopes)
         self.descriptor = call("Landlock", "syscall", CREATE_RULESET, handled, len(handled), 0)
 
-    def allow(self, descriptor: int, rights: int) -> None:
-        rule = struct.pack("=Qi", rights & self.all_rights, descriptor)
-        call("Landlock", "syscall", ADD_RULE, self.descriptor, PATH_BENEATH, rule, 0)
-
     def allow_path(self, path: str, rights: int) -> None:
         try:
             descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)  # a rule on a link does nothing
         except (FileNotFoundError, PermissionError):
             return
-        self.allow(descriptor, rights)
+        rule = struct.pack("=Qi", rights & self.all_rights, descriptor)
+        call("Landlock", "syscall", ADD_RULE, self.descriptor, PATH_BENEATH, rule, 0)
         os.close(descriptor)
 
     def allow_reading(self, path: str, is_folder: bool, hidden: list[str]) -> None:
@@ -94,7 +90,4 @@ def restrict(policy: Policy, version: int) -> None:
     rules.allow_path(SHARED_MEMORY, rules.all_rights & ~LIST_FOLDER)  # it finds nobody else's
     for path in DEVICES:
         rules.allow_path(path, READ_FILE | WRITE_FILE | TRUNCATE)
-    for output in (1, 2):  # `> /dev/stderr` opens the file again, so it needs a rule
-        if stat.S_ISREG(os.fstat(output).st_mode):
-            rules.allow(output, WRITE_FILE | TRUNCATE)
     call("Landlock", "syscall", RESTRICT_SELF, rules.descriptor, 0)

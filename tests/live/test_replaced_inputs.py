@@ -5,7 +5,7 @@ import os
 import sys
 
 from tests.support.lab import put
-from tests.support.offline_model import bash, script
+from tests.support.offline_model import bash, script, tool
 
 
 def test_a_folder_that_is_swapped_for_an_older_one_has_its_files_named(lab):
@@ -68,3 +68,10 @@ def test_a_secret_beside_the_virtual_environment_is_not_read(lab, wall):
         script(bash(f"cat {lab.root}/app/.env; python3 -c 'import tabulate; print(tabulate.__file__)'"))
     )
     assert "hush" not in story.results[0] and f"{lab.root}/app/lib" in story.results[0]
+
+
+def test_nothing_that_a_command_printed_is_lost_to_a_later_line_or_a_time_out(lab, wall):
+    server = lab.start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+    slow = tool("Bash", command="echo so far; sleep 60", timeout=3000)
+    story = server.chat(script(bash("echo first; echo second > /dev/stderr; echo third | tee /dev/stdout"), slow))
+    assert story.results[0] == "first\nsecond\nthird\nthird" and "so far" in story.results[1]
