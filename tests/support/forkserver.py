@@ -61,9 +61,16 @@ def forkserver():
         yield fork
 
 
+def reap(*_):
+    """Ignoring the signal would leave no zombies either, but `time` would miss the children's CPU."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def wait_for_an_order():
     """Returns only in a child."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that they leave no zombies
+    signal.signal(signal.SIGCHLD, reap)
     for line in sys.stdin:
         to_its_end, order = json.loads(line)
         pid = os.fork()
@@ -77,7 +84,7 @@ def wait_for_an_order():
 
 
 def report_a_childs_status():
-    """Returns only in that child. The first parent ignores its children, so it learns no status."""
+    """Returns only in that child. The first parent keeps no status."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if pid := os.fork():
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
