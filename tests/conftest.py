@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.api_rules import SCHEMA_FAULT  # noqa: E402
 from tests.support.forkserver import forkserver  # noqa: E402
-from tests.support.lab import open_lab  # noqa: E402
+from tests.support.lab import in_private_mounts, open_lab  # noqa: E402
 from tests.support.offline import PROJECT  # noqa: E402
 from tests.support.postgres import postgres  # noqa: E402, F401
 
@@ -93,6 +93,12 @@ def wall(request):
 @pytest.fixture(params=["bubblewrap", "landlock", "off"])
 def wall_or_none(request):
     return "off" if request.param == "off" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def mounts(tmp_path_factory):
+    if not in_private_mounts(f"mount -t tmpfs none {tmp_path_factory.mktemp('mount')}"):
+        pytest.skip("this user may not mount a disk")
 
 
 @pytest.fixture

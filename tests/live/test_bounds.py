@@ -2,11 +2,10 @@
 
 import os
 import re
-import sys
 
 import pytest
 
-from tests.support.lab import eventually, in_private_mounts, put
+from tests.support.lab import eventually, put, small_disk
 from tests.support.offline import BIN, PROJECT
 from tests.support.offline_model import bash, script, tool
 
@@ -123,11 +122,10 @@ def test_drafts_are_private_to_their_conversation(lab, wall):
     assert "hush-42" not in str(story.results) and draft.read_text() == "hush-42\n"
 
 
+@pytest.mark.usefixtures("mounts")
 def test_a_workspace_that_cannot_be_written_still_answers(lab, wall):
-    private = in_private_mounts(f"mount --bind -o ro {lab.workspace} {lab.workspace}") or pytest.skip("no mounts")
-    server = lab.start(
-        command=[*private, sys.executable, "-m", "service"], ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0
-    )
+    mount = f"mount --bind -o ro {lab.workspace} {lab.workspace}"
+    server = lab.start(mount=mount, ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
     assert server.chat(script(bash("head -c 8 stores.csv"))).results == ["store_id"]
 
 
@@ -138,6 +136,7 @@ def test_a_writable_folder_must_be_a_plain_one_of_the_workspace(lab):
     assert lab.start(ANALYST_WRITABLE="linked:plain", ANALYST_WARM_ENGINES=0).logged("writable_link")
 
 
+@pytest.mark.usefixtures("mounts")
 @pytest.mark.parametrize(
     "runaway",
     ["yes > $TMPDIR/big", "yes > ${OUT}/big", "cd ${OUT}; for ((n=0;;n++)); do head -c 99999 /dev/zero > $n; done"],
@@ -145,12 +144,9 @@ def test_a_writable_folder_must_be_a_plain_one_of_the_workspace(lab):
 )
 def test_a_command_that_writes_without_end_fails_and_stops_nobody_else(lab, wall, runaway):
     volume = lab.root / "volume"
-    volume.mkdir()
-    command = lab.after_mount(f"mount -t tmpfs -o size=60m none {volume} && mkdir {volume}/work {volume}/temp")
+    mount = f"{small_disk(volume, '60m')} && mkdir {volume}/work {volume}/temp"
     places = {"ANALYST_WORKSPACE": volume / "work", "TMPDIR": volume / "temp", "CLAUDE_CONFIG_DIR": volume / "store"}
-    server = lab.start(
-        command=command or pytest.skip("no mounts"), ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=1, **places
-    )
+    server = lab.start(mount=mount, ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=1, **places)
     story = server.chat(script(tool("Bash", command=runaway, timeout=20_000)))
     assert re.search("File size limit|half of the disk", story.results[0]) and story.outcome == "complete"
     assert server.chat(script(bash("echo alive > ${OUT}/a; cat ${OUT}/a"))).results == ["alive"]

@@ -55,24 +55,23 @@ def test_a_follow_up_whose_engine_cannot_start_makes_health_try_one(lab, start):
     assert "cannot start" in eventually(lambda: server.health()["problem"])
 
 
+@pytest.mark.usefixtures("mounts")
 def test_health_knows_that_there_are_no_inodes(lab, start):
     (lab.root / "config").mkdir()
-    if not (command := lab.after_mount(f"mount -t tmpfs -o nr_inodes=40 none {lab.root}/config")):
-        pytest.skip("this user may not mount a disk")
-    server = start(command=command, CLAUDE_CONFIG_DIR=lab.root / "config", ANALYST_WARM_ENGINES=0)
+    mount = f"mount -t tmpfs -o nr_inodes=40 none {lab.root}/config"
+    server = start(mount=mount, CLAUDE_CONFIG_DIR=lab.root / "config", ANALYST_WARM_ENGINES=0)
     assert server.health()["problem"] is None
     with pytest.raises(OSError, match="No space"):
         [(server.sees(lab.root / "config") / str(number)).touch() for number in range(40)]
     assert "No space left" in server.health()["problem"]
 
 
+@pytest.mark.usefixtures("mounts")
 def test_on_read_only_disks_the_start_warns_and_a_deletion_loses_nothing(lab, start):
     session_id = start(ANALYST_WARM_ENGINES=0).chat(FINE).session_id
     (record,) = lab.home.glob(f".claude/analyst-stream/*/{session_id}")
-    mounts = " && ".join(f"mount --bind -o ro {path} {path}" for path in (lab.workspace, record))
-    if not (command := lab.after_mount(mounts)):
-        pytest.skip("this user may not mount a disk")
-    server = start(command=command, ANALYST_WARM_ENGINES=0)
+    mount = " && ".join(f"mount --bind -o ro {path} {path}" for path in (lab.workspace, record))
+    server = start(mount=mount, ANALYST_WARM_ENGINES=0)
     assert server.logged("workspace_read_only") and not lab.servers[0].logged("workspace_read_only")
     assert server.call("DELETE", f"/sessions/{session_id}").refusal() == (507, "disk_full")
     assert (server.history(session_id).prose, server.history(session_id).outcomes) == ("Fine.", ["complete"])

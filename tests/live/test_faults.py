@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from tests.support.lab import eventually, free_port
+from tests.support.lab import eventually, free_port, small_disk
 from tests.support.offline import API_KEY
 from tests.support.offline_model import CALL_COST, bash, gate, script
 
@@ -160,9 +160,10 @@ def test_each_turn_logs_one_line_with_no_prompt_and_no_secret(server):
     assert not any(words in server.log() for words in ("private words", API_KEY, "hunter2"))
 
 
+@pytest.mark.usefixtures("mounts")
 def test_a_full_disk_is_refused_or_owned_up_to_and_the_server_recovers(lab, start):
-    command = lab.on_small_disk(store := lab.root / "store", "4m") or pytest.skip("cannot mount a small disk")
-    server = start(command=command, CLAUDE_CONFIG_DIR=store)
+    store = lab.root / "store"
+    server = start(mount=small_disk(store, "4m"), CLAUDE_CONFIG_DIR=store)
     filler, session_id = server.sees(store) / "filler", server.chat(script(text="Kept.")).session_id
 
     def fill():

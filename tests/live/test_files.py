@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from service import MAX_FOLDER_DEPTH
-from tests.support.lab import eventually
+from tests.support.lab import eventually, small_disk
 from tests.support.offline_model import script
 
 
@@ -77,9 +77,9 @@ def test_a_cut_upload_leaves_the_old_file(server, folder):
     assert (folder / "kept.csv").read_text() == "kept"
 
 
+@pytest.mark.usefixtures("mounts")
 def test_a_full_disk(lab, start):
-    command = lab.on_small_disk(small := lab.workspace / "small", "64k") or pytest.skip("cannot mount a small disk")
-    server = start(command=command, ANALYST_WARM_ENGINES=0)
+    server = start(mount=small_disk(small := lab.workspace / "small", "64k"), ANALYST_WARM_ENGINES=0)
     assert server.call("PUT", "/files/small/a", b"kept").status == 201
     assert server.call("PUT", "/files/small/a", b"x" * 100_000).refusal() == (507, "disk_full")
     assert server.call("GET", "/files/small/a").body == b"kept"
@@ -216,9 +216,9 @@ def test_a_client_that_sends_all_before_it_listens_gets_the_refusal(server, head
         assert refused.value.status == status and b'"message"' in refused.value.read()
 
 
+@pytest.mark.usefixtures("mounts")
 def test_a_date_out_of_range_spoils_neither_the_list_nor_the_download(lab, start):
-    command = lab.on_small_disk(small := lab.workspace / "small", "64k") or pytest.skip("cannot mount a tmpfs")
-    server = start(command=command, ANALYST_WARM_ENGINES=0)
+    server = start(mount=small_disk(small := lab.workspace / "small", "64k"), ANALYST_WARM_ENGINES=0)
     for name, seconds in {"early": -(10**12), "late": 10**12}.items():
         (server.sees(small) / name).write_text("x")
         os.utime(server.sees(small) / name, (seconds, seconds))
@@ -274,9 +274,10 @@ def test_the_deepest_upload_can_be_deleted(server, folder):
     assert server.call("DELETE", f"/files/{folder.name}?recursive=true").status == 204
 
 
+@pytest.mark.usefixtures("mounts")
 def test_a_file_that_is_mounted_read_only_is_forbidden(lab, start):
     mount = f"mount --bind -o ro {lab.workspace}/stores.csv {lab.workspace}/sales.csv"
-    server = start(command=lab.after_mount(mount) or pytest.skip("cannot mount"), ANALYST_WARM_ENGINES=0)
+    server = start(mount=mount, ANALYST_WARM_ENGINES=0)
     assert server.call("PUT", "/files/sales.csv", b"x").refusal() == (403, "forbidden")
     assert server.call("DELETE", "/files/sales.csv").refusal() == (403, "forbidden")
 

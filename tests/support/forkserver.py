@@ -1,5 +1,6 @@
-"""Forks services from a parent that has imported them already, since importing the SDK is most of a start."""
+"""Forks services and offline models from a parent that has imported them, since importing is most of a start."""
 
+import ctypes
 import gc
 import json
 import os
@@ -8,10 +9,13 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
 from tests.support.offline import PROJECT
+
+NEW_USERS_AND_MOUNTS = 0x10020000  # CLONE_NEWUSER | CLONE_NEWNS
 
 
 class Forked:
@@ -43,7 +47,7 @@ class Forked:
 
 @contextmanager
 def forkserver():
-    """Yields a function that forks one service. The parent's environment is built from nothing too.
+    """Yields a function that forks one service or model. The parent's environment is built from nothing too.
 
     It gives the process or, with `to_its_end`, its exit status.
     """
@@ -92,9 +96,17 @@ def report_a_childs_status():
     signal.alarm(60)  # ends one that was meant to exit, and serves
 
 
-def become(env, cwd, log_path, arguments):
-    os.setsid()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+def mount_privately(mount):
+    """As `unshare --map-root-user --mount` does, which would need a new interpreter."""
+    identity = {"setgroups": "deny", "uid_map": f"0 {os.getuid()} 1", "gid_map": f"0 {os.getgid()} 1"}
+    if ctypes.CDLL(None, use_errno=True).unshare(NEW_USERS_AND_MOUNTS):
+        raise OSError(ctypes.get_errno(), "unshare failed")
+    for name, text in identity.items():
+        Path("/proc/self", name).write_text(text)
+    subprocess.run(["sh", "-c", f"mount --make-rprivate / && {mount}"], check=True)
+
+
+def become(env, cwd, log_path, arguments, mount=None):
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
@@ -102,15 +114,23 @@ def become(env, cwd, log_path, arguments):
     os.chdir(cwd)
     os.environ.update(env)
     sys.argv[1:] = arguments
+    if mount:
+        mount_privately(mount)
 
 
 if __name__ == "__main__":
     import uvicorn.protocols.http.auto  # noqa: F401
 
     from tests.support import faults
+    from tests.support.offline_model import Model
 
     gc.freeze()
     order = wait_for_an_order()
-    patch = order.pop("patch")
-    become(**order)
-    faults.serve(patch)
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if "model_port" in order:
+        Model(order["model_port"]).serve_forever()
+    else:
+        patch = order.pop("patch")
+        become(**order)
+        faults.serve(patch)

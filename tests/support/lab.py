@@ -46,6 +46,12 @@ def in_private_mounts(mount):
     return private if subprocess.run([*private, "true"], capture_output=True).returncode == 0 else None
 
 
+def small_disk(folder, size):
+    """Makes that folder, and gives the command that mounts a disk there."""
+    folder.mkdir()
+    return f"mount -t tmpfs -o size={size} none {folder}"
+
+
 def without_capabilities(*command):
     """Root's pass through any file mode, and so hide some faults. bubblewrap needs this one to map root."""
     return [*(["setpriv", "--bounding-set=-all,+setfcap", "--inh-caps=-all"] if os.getuid() == 0 else []), *command]
@@ -104,14 +110,16 @@ class Lab:
         merged = environment(self.home, self.model.port) | ours | variables
         return {name: str(value) for name, value in merged.items() if value is not None}
 
-    def start(self, *, patch=None, command=None, **variables):
-        """`patch` shortens a wait or plants a fault: see `faults.py`."""
+    def start(self, *, patch=None, command=None, mount=None, **variables):
+        """`patch` shortens a wait or plants a fault: see `faults.py`. Only this service sees what `mount` mounts."""
         port, log_path = free_port(), self.root / f"service-{len(self.servers)}.log"
         env, arguments = self.environment(**variables), ["--port", str(port)]
         log_path.touch()
         if self._fork and not command:
-            process = self._fork(env=env, cwd=self.root, log_path=log_path, arguments=arguments, patch=patch or {})
+            order = {"env": env, "cwd": self.root, "log_path": log_path, "patch": patch or {}, "mount": mount}
+            process = self._fork(arguments=arguments, **order)
         else:
+            assert not mount, "only a forked service takes a mount"
             command = command or [
                 sys.executable,
                 "-c",
@@ -134,16 +142,6 @@ class Lab:
         lines = log_path.read_text().splitlines()
         assert (status, len(lines)) == (1, 1), lines
         return lines[0]
-
-    def on_small_disk(self, folder, size):
-        """A command that serves with a small disk of its own at `folder`, or None where that is not allowed."""
-        folder.mkdir()
-        return self.after_mount(f"mount -t tmpfs -o size={size} none {folder}")
-
-    def after_mount(self, mount):
-        """A command that serves with a mount that only it sees, or None where that is not allowed."""
-        private = in_private_mounts(mount)
-        return private and [*private, sys.executable, "-m", "service"]
 
     def model_requests(self):
         return self.model.call("GET", "/requests").json()
@@ -181,10 +179,22 @@ class Lab:
 
 
 @contextmanager
+def forked_model(fork):
+    """Yields its port."""
+    process = fork(model_port=(port := free_port()))
+    try:
+        eventually(lambda: listening(port))
+        yield port
+    finally:
+        process.kill()
+
+
+@contextmanager
 def open_lab(fork=None):
     """With `fork`, from `forkserver`, services start sooner, but share memory and so are not fit to be measured."""
+    model = forked_model(fork) if fork else offline_model()
     # Under /tmp because the engine makes sockets in here, and their paths must be short.
-    with tempfile.TemporaryDirectory(prefix="lab-", dir="/tmp") as root, offline_model() as model_port:
+    with tempfile.TemporaryDirectory(prefix="lab-", dir="/tmp") as root, model as model_port:
         lab = Lab(Path(root).resolve(), model_port, fork)
         try:
             yield lab
