@@ -1,9 +1,10 @@
 PYTHON ?= python3
 PORT ?= 8000
 BIN = .venv/bin
+PYTEST = $(BIN)/pytest -q -n 4 --dist worksteal
 FETCH_EVENT_SOURCE = 2.0.1
 
-.PHONY: install install-js run demo test lint eval soak load bench installs client container
+.PHONY: install install-js run demo test test-all lint eval soak load bench installs client container
 
 install: .venv/has-analysis .venv/has-test
 
@@ -16,7 +17,10 @@ demo: .venv/has-analysis
 	$(BIN)/python -m tests.demo --port $(PORT)
 
 test: install
-	$(BIN)/pytest -q -n 4 --dist worksteal
+	$(PYTEST) -m "not extended"
+
+test-all: install
+	$(PYTEST)
 
 lint: .venv/has-lint .venv/has-analysis
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ import translator
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.api_errors import RETRIES  # noqa: E402
 from tests.support.api_rules import SCHEMA_FAULT  # noqa: E402
 from tests.support.forkserver import forkserver  # noqa: E402
 from tests.support.lab import in_private_mounts, open_lab  # noqa: E402
@@ -57,7 +58,7 @@ def shared_lab(fork):
 @pytest.fixture(scope="session")
 def server(shared_lab):
     """One service for the tests that leave it as they found it."""
-    limits = {"ANALYST_MAX_CONCURRENCY": 6, "CLAUDE_CODE_MAX_RETRIES": 2, "ANALYST_MAX_UPLOAD_BYTES": 1_000_000}
+    limits = {"ANALYST_MAX_CONCURRENCY": 6, "CLAUDE_CODE_MAX_RETRIES": RETRIES, "ANALYST_MAX_UPLOAD_BYTES": 1_000_000}
     return shared_lab.start(ANALYST_WARM_ENGINES=2, ANALYST_WRITABLE=".", **limits)
 
 

@@ -11,6 +11,8 @@ from tests.support.manual import example, program
 from tests.support.offline import listening
 from tests.support.offline_model import bash, script
 
+pytestmark = pytest.mark.extended
+
 
 @contextmanager
 def nginx(lab, *replicas, gzip="off"):

@@ -16,6 +16,8 @@ from tests.support.offline import PROJECT
 from tests.support.offline_model import bash, gate, model_calls, script
 from tests.support.relay import dropping_relay
 
+pytestmark = pytest.mark.extended
+
 ANSWER = "**Millpond** took the most in March: 67,259.95"
 CLIENTS = "docs/clients.md"
 

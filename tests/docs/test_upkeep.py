@@ -4,9 +4,13 @@ import re
 import shutil
 import subprocess
 
+import pytest
+
 from tests.support.lab import eventually, put
 from tests.support.manual import example, program
 from tests.support.offline_model import bash, gate, script
+
+pytestmark = pytest.mark.extended
 
 UPKEEP = "docs/upkeep.md"
 TOKEN = "sesame"

@@ -6,6 +6,8 @@ from tests.demo import answers
 from tests.demo.answers import CHART, MARCH, PLAN, WEEKENDS
 from tests.support.offline_model import read_conversation
 
+pytestmark = pytest.mark.extended
+
 RANKED = [[{"content": "2.00 Millpond\n1.00 Alder Cross"}]]
 WINNER = "**Millpond** took the most in March: 2.00, ahead of Alder Cross with 1.00."
 LAST_YEAR = "Which store did best in March 2025?"

@@ -7,6 +7,8 @@ import pytest
 
 from tests.tools.eval_cases import LONG, MESSY, SAMPLES, WORKBOOK, cases, uploads
 
+pytestmark = pytest.mark.extended
+
 
 def test_a_second_method_gets_the_same_answers():
     files = {name: io.BytesIO(content) for name, content in uploads().items()}

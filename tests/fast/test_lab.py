@@ -2,8 +2,12 @@
 
 import socket
 
+import pytest
+
 from tests.support.lab import free_port
 from tests.support.offline import listening
+
+pytestmark = pytest.mark.extended
 
 
 def test_no_two_tests_are_given_the_same_port():

@@ -9,6 +9,8 @@ from tests.support.client import Client
 from tests.support.offline import offline_model
 from tests.support.offline_model import script, tool
 
+pytestmark = pytest.mark.extended
+
 MARKED = {"cache_control": {"type": "ephemeral"}}
 NOTE = {"role": "system", "content": "Be brief."}
 THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": "AA=="}

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.api_errors import API_ERRORS
 from tests.support.grammar import Story
 from tests.support.messages import INIT, api_retry, cut_call, result, said, tool_call, whole_call
 from translator import Totals, Translation, clip, too_deep
@@ -63,6 +64,11 @@ def test_a_failure_has_its_code_and_none_of_the_engines_words(kind, subtype, cod
     story = tell(INIT, *complaint, result(subtype, failed=True))
     assert (story.outcome, story.ending["total_cost_usd"]) == (code, 0.25)
     assert "gateway" not in json.dumps(story.events)
+
+
+@pytest.mark.parametrize("name", API_ERRORS)
+def test_a_failure_of_the_model_api_has_its_own_advice(name):
+    API_ERRORS[name].check(tell(INIT, *API_ERRORS[name].recorded))
 
 
 def test_one_refused_key_may_be_a_login_refreshing_but_two_are_final():

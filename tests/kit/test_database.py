@@ -487,6 +487,7 @@ def test_the_role_in_the_docs_reads_later_tables_too_and_cannot_write(postgres, 
     assert postgres.ask("select has_table_privilege('analyst', 'later', 'insert, update, delete')", database) == "f"
 
 
+@pytest.mark.extended
 def test_the_sample_database_of_the_compose_profile(ask):
     with support.open_postgres() as server:
         server.ask(f"drop owned by {READER}; drop role {READER}")

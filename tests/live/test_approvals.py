@@ -108,6 +108,7 @@ def test_a_plan_touches_nothing_and_no_mode_outlasts_its_turn(lab, start):
     assert len(runs(lab.workspace)) == 3
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", [1, 2])
 def test_random_orders_of_ask_yes_no_stop_and_restart(lab, start, seed):
     chance, replicas = random.Random(seed), [start(ANALYST_WARM_ENGINES=0), start()]

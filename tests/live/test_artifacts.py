@@ -1,5 +1,7 @@
 """Which files a turn announces."""
 
+import pytest
+
 from tests.demo import answers
 from tests.support.lab import eventually
 from tests.support.offline_model import bash, gate, script, tool
@@ -26,6 +28,7 @@ def test_changes_are_announced_from_the_disk_once_each(server, folder):
     assert updates == [("Chart.PNG", "image", 3), ("edited.csv", "file", 3), ("new/moved.md", "markdown", 3)]
 
 
+@pytest.mark.extended
 def test_the_sample_chart_and_report_can_be_downloaded(server):
     story = server.chat(answers.CHART)
     chart, report = story.ending["files"]

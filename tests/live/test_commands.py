@@ -22,6 +22,7 @@ from tests.support.offline_model import bash, script
 from tests.tools.load import locust
 
 
+@pytest.mark.extended
 def test_the_demo_prints_a_line_that_works_and_ends_on_ctrl_c(lab):
     port, env = free_port(), lab.environment(ANTHROPIC_API_KEY="not-for-the-demo", ANALYST_WARM_ENGINES=1)
     command = [sys.executable, "-m", "tests.demo", f"--port={port}"]
@@ -57,6 +58,7 @@ def test_the_commands_flags(lab, start):
     assert {each.laddr.ip for each in psutil.Process(server.process.pid).net_connections()} == {"127.0.0.1"}
 
 
+@pytest.mark.extended
 def test_locust_counts_an_error_ending_as_a_failure_and_a_503_apart(lab, start):
     if not (BIN / "locust").exists():
         pytest.skip("locust is not installed: `make load` installs it")
@@ -103,6 +105,7 @@ print(TestClient(create_app(Settings(sandbox="off"))).get("/files").status_code)
     eventually(lambda: not lab.processes())
 
 
+@pytest.mark.extended
 def test_the_demos_approval_plan_and_json_lines_work(server, shared_lab):
     program("curl"), program("jq")
     lines = lines_to_paste(f"127.0.0.1:{server.port}", "").splitlines()[len(QUESTIONS) :]

@@ -1,7 +1,11 @@
 """What a client of the demo sees when its question is not one of the samples."""
 
+import pytest
+
 from tests.demo.__main__ import SCHEMA
 from tests.demo.answers import MARCH, NOT_AS_ASKED
+
+pytestmark = pytest.mark.extended
 
 LAST_YEAR = "Which store did best in March 2025?"
 

@@ -5,10 +5,13 @@ import subprocess
 import sys
 
 import httpx
+import pytest
 
 from tests.support.offline_model import CALL_COST, bash, tool
 from tests.tools.eval_cases import NOTES, cases
 from tests.tools.evaluate import ask_with_notes
+
+pytestmark = pytest.mark.extended
 
 
 def evaluate(lab, server, answers, *flags):

@@ -1,35 +1,26 @@
 """Whatever the model API, the engine or our own code does, a client gets one true ending."""
 
-import json
 import os
 import signal
 import uuid
 
 import pytest
 
+from tests.support.api_errors import API_ERRORS
 from tests.support.lab import eventually, free_port, small_disk
 from tests.support.offline import API_KEY
 from tests.support.offline_model import CALL_COST, bash, gate, script
 
 ANSWER = "one two three four"
+# tests/fast has them all, as recorded. The others run live to show that the recordings still hold.
+ONE_OF_EACH_KIND = ("bad request", "forbidden", "overloaded")
 
 
 @pytest.mark.parametrize(
-    ("status", "code", "advice"),
-    [
-        (400, "model_error", "log"),
-        (401, "model_auth", "ANTHROPIC_API_KEY"),
-        (403, "model_auth", "ANTHROPIC_API_KEY"),
-        (404, "model_error", "ANALYST_MODEL"),
-        (429, "model_unavailable", "Try again"),
-        (529, "model_unavailable", "Try again"),
-    ],
+    "name", [pytest.param(name, marks=[] if name in ONE_OF_EACH_KIND else pytest.mark.extended) for name in API_ERRORS]
 )
-def test_a_failing_model_api(server, status, code, advice):
-    story = server.chat(script({"status": status}))
-    assert (story.outcome, story.prose) == (code, "") and advice in story.ending["message"]
-    assert [event["attempt"] for event in story.of("retry")] == ([1, 2] if code == "model_unavailable" else [])
-    assert "127.0.0.1" not in json.dumps(story.events)
+def test_a_failing_model_api(server, name):
+    API_ERRORS[name].check(server.chat(script(API_ERRORS[name].step)))
 
 
 def test_a_wrong_key_is_not_retried_for_long(lab, start):

@@ -24,25 +24,11 @@ def assert_incurable(story, code, words):
     assert not any(vain in advice.lower() for vain in ("minute", "rephrase", "try again"))
 
 
-@pytest.mark.parametrize(
-    ("step", "words"),
-    [
-        (SPEND_LIMIT, "spend limit"),
-        ({"status": 400, "says": "You have reached your specified workspace API usage limits."}, "spend limit"),
-        ({"status": 402}, "billing"),
-        ({"status": 400, "says": "Your credit balance is too low to access the API."}, "credit"),
-        ({"status": 400, "says": "This organization has been disabled."}, "disabled"),
-        ({"status": 413}, "too large"),
-        (TOO_LONG, "too large"),
-    ],
-)
-def test_a_failure_that_no_retry_cures_is_named_at_once(server, step, words):
-    assert_incurable(server.chat(script(step)), "model_error", words)
-
-
-def test_a_lifted_spend_limit_is_not_held_against_a_later_rush(server):
-    session_id = server.chat(script(SPEND_LIMIT)).session_id
-    assert server.chat(script({"text": "Fine.", "tries": [{"status": 429}]}), session_id=session_id).prose == "Fine."
+def test_a_spend_limit_is_named_at_once_and_not_held_against_a_later_rush(server):
+    limited = server.chat(script(SPEND_LIMIT))
+    assert_incurable(limited, "model_error", "spend limit")
+    rushed = server.chat(script({"text": "Fine.", "tries": [{"status": 429}]}), session_id=limited.session_id)
+    assert rushed.prose == "Fine."
 
 
 def test_a_logins_limit(start):

@@ -32,12 +32,14 @@ def best(lookup, key, label, wanted):
     return f"**{name}**", f"{total / 100:,.2f}"
 
 
+@pytest.mark.extended
 def test_the_sample_data_is_what_the_generator_makes(tmp_path):
     sample_data.write(tmp_path)
     for name in ("sales.csv", "stores.csv", "products.csv"):
         assert (tmp_path / name).read_bytes() == (PROJECT / "workspace" / name).read_bytes()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("question", "truth"),
     [
@@ -55,6 +57,7 @@ def test_a_trailing_slash_is_the_same_route(server):
     assert server.send("POST", "/chat/", {"message": script()}).story().outcome == "complete"
 
 
+@pytest.mark.extended
 def test_the_offline_model_owns_up(server):
     assert "scripted" in server.chat("Which store did worst in March?").ending["reply"]
 

@@ -1,5 +1,7 @@
 """SDK messages as the engine sends them, for tests that start no engine."""
 
+from dataclasses import replace
+
 import claude_agent_sdk as sdk
 
 INIT = sdk.SystemMessage("init", {"session_id": "s"})
@@ -32,8 +34,13 @@ def cut_call(*words):
     return [streamed("message_start"), *deltas(*words), streamed("message_stop")]
 
 
-def api_retry(status=None, delay=500):
-    return sdk.SystemMessage("api_retry", {"error_status": status, "retry_delay_ms": delay})
+def api_retry(status=None, delay=500, kind=None):
+    return sdk.SystemMessage("api_retry", {"error_status": status, "retry_delay_ms": delay, "error": kind})
+
+
+def api_error(status, kind, words):
+    """The last messages of a turn whose model call has failed for good."""
+    return [said(sdk.TextBlock(words), error=kind), replace(result(failed=True), api_error_status=status, result=words)]
 
 
 def tool_call(content="ok", arguments=None):
