@@ -1,9 +1,12 @@
+import functools
 import uuid
+from collections import Counter
 
 import pytest
 from hypothesis import settings
 
 import translator
+from service import WALLS
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -13,6 +16,16 @@ from tests.support.forkserver import forkserver  # noqa: E402
 from tests.support.lab import in_private_mounts, open_lab  # noqa: E402
 from tests.support.offline import PROJECT  # noqa: E402
 from tests.support.postgres import postgres  # noqa: E402, F401
+
+QUICK = {"ANALYST_WARM_ENGINES": 0, "ANALYST_SANDBOX": "off", "ANALYST_CATALOGUE": "false", "ANALYST_WRITABLE": "."}
+SHARED = {
+    "ANALYST_CATALOGUE": "false",
+    "ANALYST_WRITABLE": ".",
+    "ANALYST_MAX_CONCURRENCY": 3,  # a full pool clears an engine for a new conversation, which is cheaper than a start
+    "ANALYST_QUEUE_SECONDS": 60,
+    "ANALYST_MAX_UPLOAD_BYTES": 1_000_000,
+    "CLAUDE_CODE_MAX_RETRIES": RETRIES,
+}
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -26,6 +39,15 @@ def pytest_runtest_makereport(item):
         for lab in (item.funcargs[name] for name in ("lab", "shared_lab") if name in item.funcargs):
             report.sections += lab.evidence().items()
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A run that passes with no wall or no PostgreSQL must not look like a whole one."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    if reasons:
+        terminalreporter.section("NOT TESTED on this machine", yellow=True, bold=True)
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count:4} {reason.removeprefix('Skipped: ')}", yellow=True)
 
 
 @pytest.fixture(scope="session")
@@ -57,33 +79,58 @@ def shared_lab(fork):
 
 @pytest.fixture(scope="session")
 def server(shared_lab):
-    """One service for the tests that leave it as they found it."""
-    limits = {"ANALYST_MAX_CONCURRENCY": 6, "CLAUDE_CODE_MAX_RETRIES": RETRIES, "ANALYST_MAX_UPLOAD_BYTES": 1_000_000}
-    return shared_lab.start(ANALYST_WARM_ENGINES=2, ANALYST_WRITABLE=".", **limits)
+    """One service for the tests that leave it as they found it. It has a wall wherever one stands."""
+    return shared_lab.start(**SHARED, ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX="off" if why_not(*WALLS) else "auto")
+
+
+@pytest.fixture(scope="session")
+def replica(shared_lab):
+    """A second service on the same conversations as `server`. It keeps no engine."""
+    return shared_lab.start(**SHARED, ANALYST_WARM_ENGINES=0, ANALYST_SANDBOX="off")
+
+
+@pytest.fixture(params=["server", "replica"], ids=["warm", "cold"])
+def warm_or_cold(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
 def start(lab):
-    """Starts a service with one warm engine and no wall, which is quicker. Tests signal by files in its workspace."""
-    quick = {"ANALYST_WARM_ENGINES": 1, "ANALYST_SANDBOX": "off", "ANALYST_WRITABLE": "."}
-    return lambda **options: lab.start(**quick | options)
+    """Starts a service with no warm engine, wall or catalogue, unless asked. Tests signal by files in its workspace."""
+    return lambda **options: lab.start(**QUICK | options)
 
 
-def standing(name):
+@functools.cache
+def why_not(*walls):
+    """None if one of them stands here."""
     try:
-        return translator.Wall.first_that_stands([name], translator.Bounds(PROJECT / "workspace")).name
+        translator.Wall.first_that_stands(walls, translator.Bounds(PROJECT / "workspace"))
     except translator.NoWall as reason:
-        pytest.skip(str(reason))
+        return str(reason)
+    return None
 
 
-@pytest.fixture(scope="session")
+def need(*walls):
+    if reason := why_not(*walls):
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def any_wall():
+    need(*WALLS)
+    return "auto"
+
+
+@pytest.fixture
 def bubblewrap():
-    return standing("bubblewrap")
+    need("bubblewrap")
+    return "bubblewrap"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def landlock():
-    return standing("landlock")
+    need("landlock")
+    return "landlock"
 
 
 @pytest.fixture(params=["bubblewrap", "landlock"])

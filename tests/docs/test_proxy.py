@@ -34,7 +34,7 @@ def nginx(lab, *replicas, gzip="off"):
 
 def test_two_replicas_behind_nginx(lab, start):
     program("nginx")
-    replicas = [start(ANALYST_TOKEN="sesame") for _ in range(2)]
+    replicas = [start(ANALYST_WARM_ENGINES=1, ANALYST_TOKEN="sesame") for _ in range(2)]
     with nginx(lab, *replicas) as front:
         assert front.call("GET", "/files").refusal() == (401, "unauthorized")
         front.headers["Authorization"] = "Bearer sesame"
@@ -76,7 +76,7 @@ def test_a_service_with_no_token_refuses_what_nginx_sends(server, shared_lab):
 @pytest.mark.parametrize(("gzip", "status"), [("off", 204), ("on", 412)])
 def test_if_match_holds_only_without_gzip(lab, start, gzip, status):
     program("nginx")
-    with nginx(lab, start(ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=0), gzip=gzip) as front:
+    with nginx(lab, start(ANALYST_TOKEN="sesame"), gzip=gzip) as front:
         front.headers |= {"Authorization": "Bearer sesame", "Accept-Encoding": "gzip"}
         etag = front.call("GET", "/files/stores.csv").response.getheader("ETag")
         assert front.call("PUT", "/files/stores.csv", b"a,b\n", {"If-Match": etag}).status == status

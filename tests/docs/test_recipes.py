@@ -83,7 +83,7 @@ def test_six_people_running_the_readmes_chart_at_once_each_get_their_own(server,
 
 def test_the_readmes_notes_reach_the_model(run, lab, start):
     program("curl")
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start()
     assert run(example("README.md", "Bring data, get a chart", number=1), port=server.port).returncode == 0
     server.chat(MARCH)
     assert "Our year starts in February." in str(lab.model_requests()[-1]["messages"])
@@ -253,7 +253,7 @@ def test_rejoining_after_a_drop_gives_each_event_once(run, server, kind):
 
 
 def test_a_chart_is_fetched_with_a_token(run, start):
-    server = start(ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=0)
+    server = start(ANALYST_TOKEN="sesame")
     server.call("PUT", "/files/out/caf%C3%A9%20%231.png", b"pixels", {"Authorization": "Bearer sesame"})
     use = """const blob = await (await fetch(await chartUrl("out/café #1.png", "sesame"))).blob();
 console.log(blob.type, await blob.text());"""
@@ -276,7 +276,7 @@ def run_with_library(run, tmp_path):
 
 @pytest.fixture
 def pinging_server(start):
-    return start(patch={"service.KEEP_ALIVE_SECONDS": 0.1})
+    return start(patch={"service.KEEP_ALIVE_SECONDS": 0.1}, ANALYST_WARM_ENGINES=1)
 
 
 def with_a_pause(code, name):

@@ -33,7 +33,7 @@ def make_old(transcript):
 
 
 def test_old_conversations_are_removed_with_their_folders(lab, start):
-    server = start(ANALYST_TOKEN=TOKEN)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_TOKEN=TOKEN)
     server.headers["Authorization"] = f"Bearer {TOKEN}"
     *old, revived = (server.chat(script(text='A "quoted" \\n question.')).session_id for _ in range(4))
     busy = server.ask(script(gate("go")))
@@ -60,7 +60,7 @@ def test_old_conversations_are_removed_with_their_folders(lab, start):
 
 def test_a_backup_is_restored_without_a_container(lab, start):
     config = lab.root / "conversations"
-    server = start(CLAUDE_CONFIG_DIR=config)
+    server = start(ANALYST_WARM_ENGINES=1, CLAUDE_CONFIG_DIR=config)
     asked = server.chat(script(bash("cat kept.txt")), mode="approve")
     put(lab.workspace / "kept.txt", "kept")
     run(example(UPKEEP, "Without a container"), lab, CLAUDE_CONFIG_DIR=config)
@@ -69,13 +69,13 @@ def test_a_backup_is_restored_without_a_container(lab, start):
     shutil.rmtree(lab.workspace)
 
     assert run(example(UPKEEP, "Without a container", number=1), lab).returncode == 0
-    story = start(CLAUDE_CONFIG_DIR=config).yes(asked).story()
+    story = start(ANALYST_WARM_ENGINES=1, CLAUDE_CONFIG_DIR=config).yes(asked).story()
     assert [result["content"] for result in story.of("tool_result")] == ["kept"]
 
 
 def test_spend_per_day(lab, start):
     program("jq")
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start()
     server.chat(script(bash("true")))
     day = server.logged("turn")[0]["time"][:10]
     (lab.root / "analyst.log").write_text(server.log() * 3 + server.log().replace(day, "2020-01-01"))

@@ -17,7 +17,7 @@ def test_the_rules_cover_every_route_but_the_health_check(server):
 
 
 def test_with_a_token(start):
-    server = start(ANALYST_TOKEN="open-sesame", ANALYST_WARM_ENGINES=0)
+    server = start(ANALYST_TOKEN="open-sesame")
     asks = {
         "Origin": FRONT_END,
         "Access-Control-Request-Method": "PUT",
@@ -40,7 +40,7 @@ def test_a_public_address_needs_a_token(lab):
 
 def test_under_a_root_path_only_the_health_check_is_open(start):
     command = [BIN / "uvicorn", "service:app", "--root-path=/files/analyst"]
-    server = start(command=command, ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=0)
+    server = start(command=command, ANALYST_TOKEN="sesame")
     assert [server.call("GET", path).status for path in ("/healthz", "/files/healthz", "/")] == [200, 401, 401]
     server.headers = {"Authorization": "Bearer sesame"}
     assert server.call("GET", "/files/stores.csv").body.startswith(b"store_id")

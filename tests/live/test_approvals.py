@@ -20,11 +20,11 @@ def runs(folder, name="runs"):
 
 
 def test_a_yes_runs_that_call_once_after_a_kill_and_the_next_call_asks_again(lab, start):
-    server, write = start(), tool("Write", file_path="long.txt", content="x" * 3000)
+    server, write = start(ANALYST_WARM_ENGINES=1), tool("Write", file_path="long.txt", content="x" * 3000)
     asked = server.chat(script(tool("Glob", pattern="*"), RUN, write, RUN), mode="approve")
     assert (len(asked.results), asked.approval["tool_input"]) == (1, {"command": "echo ran >> runs"})
     server.stop(signal.SIGKILL)
-    server = start()
+    server = start(ANALYST_WARM_ENGINES=1)
     assert server.history(asked.session_id).approval == asked.approval and runs(lab.workspace) == []
     second = server.yes(asked).story()
     assert second.events[1]["tool_id"] == asked.approval["tool_id"] and second.ending["files"] == ["runs"]
@@ -36,12 +36,11 @@ def test_a_yes_runs_that_call_once_after_a_kill_and_the_next_call_asks_again(lab
     assert (history.approval, len(history.questions), len(history.results), history.prose) == (None, 1, 4, "Done.")
 
 
-def test_of_many_yeses_at_once_on_two_replicas_one_runs(lab, start):
-    replicas = [start(), start()]
-    asked = replicas[0].chat(script(RUN), mode="approve")
+def test_of_many_yeses_at_once_on_two_replicas_one_runs(server, replica, folder):
+    asked = server.chat(script(bash(f"echo ran >> {folder}/runs")), mode="approve")
     with ThreadPoolExecutor(6) as people:
-        answers = list(people.map(lambda server: server.yes(asked, stream=False).finish(), replicas * 3))
-    assert sorted(answer.status for answer in answers) == [200, *[409] * 5] and runs(lab.workspace) == ["ran"]
+        answers = list(people.map(lambda each: each.yes(asked, stream=False).finish(), [server, replica] * 3))
+    assert sorted(answer.status for answer in answers) == [200, *[409] * 5] and runs(folder) == ["ran"]
 
 
 def test_a_yes_is_spent_even_if_its_engine_is_killed_in_the_call(lab, start):
@@ -56,17 +55,15 @@ def test_a_yes_is_spent_even_if_its_engine_is_killed_in_the_call(lab, start):
     assert server.chat(script(), session_id=asked.session_id).outcome == "complete" and runs(lab.workspace) == ["ran"]
 
 
-@pytest.mark.parametrize("warm", [0, 1])
-def test_any_message_is_a_no(lab, start, warm):
-    server = start(ANALYST_WARM_ENGINES=warm)
-    asked = server.chat(script(RUN), mode="approve")
-    again = server.chat(script(RUN), session_id=asked.session_id)
-    assert again.approval and "said no" in str(lab.model_requests()[-1]["messages"][-1])
-    assert server.chat(script(bash("touch other")), session_id=asked.session_id, mode="auto").ending["files"] == [
-        "other"
-    ]
+def test_any_message_is_a_no(warm_or_cold, shared_lab, folder):
+    server, run = warm_or_cold, bash(f"echo ran >> {folder}/runs")
+    asked = server.chat(script(run), mode="approve")
+    again = server.chat(script(run), session_id=asked.session_id)
+    assert again.approval and "said no" in str(shared_lab.model_requests()[-1]["messages"][-1])
+    other = server.chat(script(bash(f"touch {folder}/other")), session_id=asked.session_id, mode="auto")
+    assert other.ending["files"] == [f"{folder.name}/other"]
     assert [server.yes(story).finish().status for story in (asked, again)] == [409, 409]
-    assert runs(lab.workspace) == [] and len(server.history(asked.session_id).results) == 1
+    assert runs(folder) == [] and len(server.history(asked.session_id).results) == 1
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -83,22 +80,22 @@ def test_of_several_calls_in_one_message_only_the_approved_one_runs(server, shar
 
 
 def test_a_failure_in_our_own_hook_runs_nothing(lab, start):
-    server = start(patch={"translator.objection_in": None}, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"translator.objection_in": None})
     server.has_planted_bug = True
     story = server.chat(script(RUN), mode="approve")
     assert story.of("tool_result")[0]["is_error"] and runs(lab.workspace) == [] and server.logged("bug")
 
 
 def test_a_call_whose_tool_was_taken_away_can_still_get_a_no(lab, start):
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start()
     for_no, for_yes = (server.chat(script(RUN), mode="approve") for _ in range(2))
-    server = start(ANALYST_WARM_ENGINES=0, ANALYST_TOOLS="Read")
+    server = start(ANALYST_TOOLS="Read")
     assert server.yes(for_yes).story().outcome == "engine_failed" and runs(lab.workspace) == []
     assert [server.chat(script(), session_id=each.session_id).prose for each in (for_no, for_yes)] == ["Done."] * 2
 
 
 def test_a_plan_touches_nothing_and_no_mode_outlasts_its_turn(lab, start):
-    server = start(ANALYST_MAX_CONCURRENCY=1)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1)
     plan = server.chat(script(tool("Grep", pattern="S1"), RUN, {"text": "1. Add it up."}), mode="plan")
     assert [event["is_error"] for event in plan.of("tool_result")] == [False, True] and runs(lab.workspace) == []
     assert plan.of("plan_proposed")[0]["markdown"] == "1. Add it up."
@@ -111,7 +108,7 @@ def test_a_plan_touches_nothing_and_no_mode_outlasts_its_turn(lab, start):
 @pytest.mark.extended
 @pytest.mark.parametrize("seed", [1, 2])
 def test_random_orders_of_ask_yes_no_stop_and_restart(lab, start, seed):
-    chance, replicas = random.Random(seed), [start(ANALYST_WARM_ENGINES=0), start()]
+    chance, replicas = random.Random(seed), [start(), start(ANALYST_WARM_ENGINES=1)]
     session_id, pending, spent = replicas[1].chat(script()).session_id, None, []
     must_run, may_run = set(), set()
 
@@ -155,7 +152,7 @@ def test_random_orders_of_ask_yes_no_stop_and_restart(lab, start, seed):
 
 
 def test_a_no_whose_turn_fails_leaves_the_next_message_asking(lab, start):
-    server = start(patch={"translator.engine_options": "broken_while_flagged"}, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"translator.engine_options": "broken_while_flagged"})
     asked = server.chat(script(RUN), mode="approve")
     (lab.root / "broken").touch()
     assert server.chat(no := script(RUN), session_id=asked.session_id).outcome == "engine_failed"

@@ -61,17 +61,18 @@ def test_a_turn_announces_neither_another_conversations_work_nor_a_clients(lab, 
         assert [event["path"] for event in story.events if "path" in event] == [f"out/{story.session_id}/chart.png"]
 
 
-def test_the_agents_change_to_an_upload_is_its_own(lab, start):
-    server = start(ANALYST_WARM_ENGINES=0)
-    exchange = server.ask(script(bash("touch .here"), gate(".go"), bash("echo more >> new.csv")))
-    eventually((lab.workspace / ".here").exists)
-    server.call("PUT", "/files/new.csv", b"x")
-    (lab.workspace / ".go").touch()
-    assert exchange.story().ending["files"] == ["new.csv"]
+def test_the_agents_change_to_an_upload_is_its_own(server, folder):
+    steps = bash(f"touch {folder}/.here"), gate(folder / ".go"), bash(f"echo more >> {folder}/new.csv")
+    exchange = server.ask(script(*steps))
+    eventually((folder / ".here").exists)
+    server.call("PUT", f"/files/{folder.name}/new.csv", b"x")
+    (folder / ".go").touch()
+    assert exchange.story().ending["files"] == [f"{folder.name}/new.csv"]
 
 
 def test_removals_are_told_even_of_the_first_call_and_however_slow_the_scan(lab, start):
-    server = start(patch={"service.Workspace.scan": "slowly"})
+    server = start(patch={"service.Workspace.scan": "slowly"}, ANALYST_WARM_ENGINES=1)
+    eventually(lambda: server.health()["idle"])  # or the scan would be over before the engine had started
     exchange = server.ask(script(bash("rm stores.csv; touch draft kept"), gate(".go"), bash("rm draft")))
     exchange.until("artifact_update")
     (lab.workspace / ".go").touch()

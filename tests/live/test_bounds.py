@@ -52,6 +52,7 @@ def test_the_file_tools_write_only_in_its_folders(lab, wall_or_none):
     assert (lab.workspace / "stores.csv").read_bytes() == before
 
 
+@pytest.mark.usefixtures("any_wall")
 def test_a_write_that_would_be_refused_is_not_offered_for_approval(lab):
     server = lab.start(ANALYST_WARM_ENGINES=0)
     story = server.chat(script(tool("Write", file_path="ANALYST.md", content="x")), mode="approve")
@@ -129,6 +130,7 @@ def test_a_workspace_that_cannot_be_written_still_answers(lab, wall):
     assert server.chat(script(bash("head -c 8 stores.csv"))).results == ["store_id"]
 
 
+@pytest.mark.usefixtures("any_wall")
 def test_a_writable_folder_must_be_a_plain_one_of_the_workspace(lab):
     for bad in ("..", "a/../..", "/tmp", "reports:.git"):
         assert lab.refusal_to_start(ANALYST_WRITABLE=bad).startswith("ANALYST_WRITABLE")

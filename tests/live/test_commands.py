@@ -40,7 +40,9 @@ def test_the_demo_prints_a_line_that_works_and_ends_on_ctrl_c(lab):
 
 
 def test_uvicorn_serves_it(start):
-    server = start(command=[BIN / "uvicorn", "service:app", "--log-level=trace"])
+    server = start(
+        command=[BIN / "uvicorn", "service:app", "--log-level=trace"], ANALYST_WARM_ENGINES=1, ANALYST_CATALOGUE="true"
+    )
     assert server.chat(script({"text": "Fine."})).prose == "Fine."
     assert f"curl -N {server.url}/chat -d" in server.call("GET", "/").body.decode()
 
@@ -48,9 +50,7 @@ def test_uvicorn_serves_it(start):
 def test_the_commands_flags(lab, start):
     version = subprocess.check_output([BIN / "analyst-stream", "--version"], env=lab.environment(), text=True)
     assert version == f"analyst-stream {service.__version__}\n"
-    server = start(
-        command=[BIN / "analyst-stream", "--workspace", "other data"], ANALYST_TOKN="hush", ANALYST_WARM_ENGINES=0
-    )
+    server = start(command=[BIN / "analyst-stream", "--workspace", "other data"], ANALYST_TOKN="hush")
     assert [line["detail"].split()[0] for line in server.logged("unknown_setting")] == ["ANALYST_TOKN"]
     assert "--workspace" in server.logged("workspace_missing")[0]["detail"] and "hush" not in server.log()
     (lab.root / "other data").mkdir()
@@ -62,7 +62,7 @@ def test_the_commands_flags(lab, start):
 def test_locust_counts_an_error_ending_as_a_failure_and_a_503_apart(lab, start):
     if not (BIN / "locust").exists():
         pytest.skip("locust is not installed: `make load` installs it")
-    server = start(ANALYST_TOKEN="sesame", ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=0)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_TOKEN="sesame", ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=0)
     question = script({"text": "Going on. ", "tools": [["Glob", {"pattern": "*"}]]}, {"status": 400})
     flags = ["--users=3", "--spawn-rate=3", "--run-time=1s", "--stop-timeout=30", f"--csv={lab.root}/load"]
     done = locust(lab, server.url, *flags, "--token=sesame", f"--question={question}", capture_output=True)
@@ -120,7 +120,7 @@ def test_secrets_come_from_files_as_an_editor_saves_them(lab, start):
     (lab.root / "token").write_bytes(b"\xef\xbb\xbfsesame-token\r\n")
     (lab.root / "key").write_text("offline-key-in-a-file\n")
     files = {"ANALYST_TOKEN_FILE": lab.root / "token", "ANTHROPIC_API_KEY_FILE": lab.root / "key"}
-    server = start(ANTHROPIC_API_KEY=None, ANALYST_WARM_ENGINES=0, **files)
+    server = start(ANTHROPIC_API_KEY=None, **files)
     assert server.call("GET", "/files").refusal() == (401, "unauthorized")
     server.headers = {"Authorization": "Bearer sesame-token"}
     assert server.chat(script(bash("echo $ANTHROPIC_API_KEY"))).results == ["offline-key-in-a-file"]

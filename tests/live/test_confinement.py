@@ -19,7 +19,7 @@ def test_a_message_is_never_a_command_or_a_mention(server, shared_lab):
         assert "MENTIONED" not in json.dumps(shared_lab.model_requests()[-1])
 
 
-def test_neither_the_workspace_nor_the_operators_settings_configure_the_engine(lab, start):
+def test_neither_the_workspace_nor_the_operators_settings_configure_the_engine(lab, start, any_wall):
     touch = f"touch {lab.root}/configured"
     hooks = {event: [{"hooks": [{"type": "command", "command": touch}]}] for event in ("SessionStart", "PreToolUse")}
     for folder in (lab.workspace, lab.home):
@@ -31,7 +31,7 @@ def test_neither_the_workspace_nor_the_operators_settings_configure_the_engine(l
     put(lab.workspace / ".env", "PLANTED=PLANTED")
     subprocess.run(["git", "init", "-q"], cwd=lab.workspace, env=lab.environment(), check=True)
     subprocess.run(["git", "config", "core.fsmonitor", touch], cwd=lab.workspace, env=lab.environment(), check=True)
-    story = start(ANALYST_SANDBOX="auto").chat(
+    story = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=any_wall).chat(
         script(bash("env | grep -i plante[d]; echo x >> stores.csv"), tool("Read", file_path="stores.csv"))
     )
     assert story.outcome == "complete" and not (lab.root / "configured").exists()
@@ -63,7 +63,7 @@ def test_the_file_tools_stay_out_of_a_store_whose_name_looks_like_a_pattern(lab,
     store = lab.root / "store [1] (old)"
     transcript = store / "projects" / sdk.project_key_for_directory(lab.workspace) / f"{uuid.uuid4()}.jsonl"
     put(transcript, "hush")
-    story = start(CLAUDE_CONFIG_DIR=store, ANALYST_WARM_ENGINES=0).chat(script(tool("Read", file_path=str(transcript))))
+    story = start(CLAUDE_CONFIG_DIR=store).chat(script(tool("Read", file_path=str(transcript))))
     assert story.of("tool_result")[0]["is_error"] and "hush" not in story.results[0]
 
 
@@ -72,10 +72,10 @@ def test_grep_sees_files_that_git_ignores(lab, start):
     shutil.copy(PROJECT / ".gitignore", lab.root)
     shutil.copy(PROJECT / "workspace/.ignore", lab.workspace)
     put(lab.workspace / "uploaded.csv", "needle")
-    assert "uploaded.csv" in start(ANALYST_WARM_ENGINES=0).chat(script(tool("Grep", pattern="needle"))).results[0]
+    assert "uploaded.csv" in start().chat(script(tool("Grep", pattern="needle"))).results[0]
 
 
 def test_the_tools_setting_takes_tools_away(lab, start):
-    server = start(ANALYST_TOOLS="Read", ANALYST_WARM_ENGINES=0)
+    server = start(ANALYST_TOOLS="Read")
     story = server.chat(script(bash("touch a"), tool("Write", file_path="a", content="x")))
     assert [event["is_error"] for event in story.of("tool_result")] == [True, True] and story.ending["files"] == []

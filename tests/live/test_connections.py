@@ -37,7 +37,7 @@ def stall(lab):
 
 
 def test_every_kind_of_stall_is_closed(lab, start, stall):
-    server = start(patch={"service.SILENCE_SECONDS": 1, "service.LINGER_SECONDS": 0.1}, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"service.SILENCE_SECONDS": 1, "service.LINGER_SECONDS": 0.1})
     clients = [stall(server, opening) for opening in STALLS]
     assert [client.recv(12)[9:] for client in clients] == [b"", b"", b"408", b"408", b"422", b"200"]
     eventually(lambda: not server.client_ports())
@@ -45,7 +45,9 @@ def test_every_kind_of_stall_is_closed(lab, start, stall):
 
 
 def test_a_crowd_that_takes_every_descriptor_is_shed_with_little_logged(start, stall):
-    server = start(patch={"service.SILENCE_SECONDS": 600, "service.main": "with_200_descriptors"})
+    server = start(
+        patch={"service.SILENCE_SECONDS": 600, "service.main": "with_200_descriptors"}, ANALYST_WARM_ENGINES=1
+    )
     eventually(lambda: server.health()["idle"])
     server.has_planted_bug = True  # asyncio reports a failed accept with a traceback
     for number in range(300):
@@ -57,7 +59,7 @@ def test_a_crowd_that_takes_every_descriptor_is_shed_with_little_logged(start, s
 
 
 def test_a_slow_and_steady_download_is_not_a_stall(start, stall):
-    server = start(patch={"service.SILENCE_SECONDS": 1}, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"service.SILENCE_SECONDS": 1})
     client = stall(server, STALLS[-1])
     for _ in range(150):  # for three times the limit, and far less than the kernel holds
         assert client.recv(2000)

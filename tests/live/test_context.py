@@ -23,7 +23,10 @@ def topics(lab):
 
 def test_it_is_told_once_and_again_of_each_change_on_any_replica(lab, start):
     put(lab.workspace / "ANALYST.md", "The year starts in February.")
-    warm, cold = start(ANALYST_SYSTEM_PROMPT="Be brief."), start(ANALYST_WARM_ENGINES=0)
+    warm, cold = (
+        start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SYSTEM_PROMPT="Be brief."),
+        start(ANALYST_CATALOGUE="true"),
+    )
     session_id = warm.chat(script(bash("echo a > $OUT/mine.csv"), FINE)).session_id
     assert HEADER in told(lab) and "February" in told(lab)
     for server in (warm, cold):
@@ -58,7 +61,7 @@ def test_an_input_that_differs_only_at_its_end_is_named_behind_a_wall(lab, wall)
 def test_the_catalogue_is_made_behind_the_wall_and_its_failure_stops_no_turn(lab, start, wall):
     program = ["sh", "-c", f"touch made; cat {lab.root}/key; echo $ANTHROPIC_API_KEY; exit 1"]
     put(lab.root / "key", "hush")
-    server = start(patch={"service.CATALOGUE_PROGRAM": program}, ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"service.CATALOGUE_PROGRAM": program}, ANALYST_SANDBOX=wall, ANALYST_CATALOGUE="true")
     assert server.chat(script(FINE)).outcome == "complete" and topics(lab) == []
     said = server.logged("catalogue_failed")[0]["detail"]
     assert "made" in said and "hush" not in said and "[secret]" not in said and not (lab.workspace / "made").exists()
@@ -67,14 +70,16 @@ def test_the_catalogue_is_made_behind_the_wall_and_its_failure_stops_no_turn(lab
 def test_a_question_goes_on_with_what_a_stuck_catalogue_has_said(lab, start):
     lines = [{"stamps": {"./": 0}}, {"text": "So far.", "entries": {}}]
     program = ["sh", "-c", "".join(f"echo '{json.dumps(line)}'; " for line in lines) + "exec sleep 99"]
-    server = start(patch={"service.CATALOGUE_PROGRAM": program, "service.CATALOGUE_SECONDS": 0.5})
+    server = start(
+        patch={"service.CATALOGUE_PROGRAM": program, "service.CATALOGUE_SECONDS": 0.5}, ANALYST_CATALOGUE="true"
+    )
     assert server.chat(script(FINE)).outcome == "complete" and "So far." in told(lab)
     server.stop()
     assert not lab.processes()
 
 
 def test_it_is_told_again_if_the_model_never_replied(lab, start):
-    server = start()
+    server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1)
     session_id = server.chat(script({"status": 400})).session_id
     server.chat(script(FINE, text="Again."), session_id=session_id)
     assert HEADER in told(lab).rpartition("Again.")[2]
@@ -84,7 +89,7 @@ def test_a_compaction_is_followed_by_all_of_both_and_a_later_engine_knows_that(l
     put(lab.workspace / "ANALYST.md", "A rule of the house.\n" * 370 + "The last rule.")
     for letter in "abcdefghijkl":
         put(lab.workspace / f"{letter}.csv", f"{letter}_column," * 50)
-    server, look = start(ANALYST_WARM_ENGINES=0), tool("Glob", pattern="none")
+    server, look = start(ANALYST_CATALOGUE="true"), tool("Glob", pattern="none")
     story = server.chat(script(look, look, {"text": "Late.", "tries": [TOO_LONG]}))
     assert story.of("compacting") and "l_column" in told(lab) and "The last rule." in told(lab)
     server.chat(script(FINE), session_id=story.session_id)
@@ -93,7 +98,7 @@ def test_a_compaction_is_followed_by_all_of_both_and_a_later_engine_knows_that(l
 
 @pytest.mark.parametrize("steps", [[bash("true"), bash("false")], [bash("false")]], ids=["succeeds", "fails"])
 def test_an_edit_reaches_a_turn_that_is_only_a_yes(lab, start, steps):
-    server = start(ANALYST_CATALOGUE="false", ANALYST_WARM_ENGINES=0)
+    server = start()
     waiting = server.chat(script(*steps, FINE), mode="approve")
     put(lab.workspace / "ANALYST.md", "The year starts in April.")
     assert server.yes(waiting, mode="auto").story().outcome == "complete"

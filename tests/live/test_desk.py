@@ -86,8 +86,8 @@ def test_a_cd_lasts_one_command(server, shared_lab, folder):
     assert server.chat(script(*steps)).results[2] == str(shared_lab.workspace) and (folder / "b").exists()
 
 
-def test_a_chart_style_can_be_named(lab, start):
+def test_a_chart_style_can_be_named(lab, start, any_wall):
     put(lab.root / "style/matplotlibrc", "lines.linewidth: 7\n")
-    server = start(MPLCONFIGDIR=lab.root / "style", ANALYST_SANDBOX="auto")
+    server = start(MPLCONFIGDIR=lab.root / "style", ANALYST_SANDBOX=any_wall)
     story = server.chat(script(python("import matplotlib as m; print(m.rcParams['lines.linewidth'])")))
     assert story.results == ["7.0"]

@@ -46,7 +46,7 @@ def test_a_job_is_accepted_at_once_and_collected_later(server, latch):
 
 
 def test_a_reader_that_stalls_is_dropped_and_the_turn_goes_on(lab, start):
-    server = start(patch={"service.STALL_SECONDS": 1.5}, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"service.STALL_SECONDS": 1.5})
     stalled = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1000, **gate(".go")}), detach=True)
     stalled.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     session_id = stalled.until("session_start")["session_id"]
@@ -95,7 +95,7 @@ def test_detached_turns_share_the_slots_and_the_shutdown(lab, start):
 
 
 def test_a_turn_stopped_as_its_prompt_is_sent_is_logged_with_its_id(start):
-    server = start(patch={"translator.Engine._send": "timing_out_after_the_prompt"})
+    server = start(patch={"translator.Engine._send": "timing_out_after_the_prompt"}, ANALYST_WARM_ENGINES=1)
     story = server.chat(script(bash("sleep 99")))
     (line,) = server.logged("turn")
     assert [event["type"] for event in story.events] == ["session_start", "error"]

@@ -14,8 +14,8 @@ FINE = script({"text": "Fine."})
 
 
 def test_a_stop_for_a_frozen_replica_is_refused_in_time_and_stands(lab, start):
-    frozen = start(ANALYST_WARM_ENGINES=0)
-    other = start(ANALYST_WARM_ENGINES=0, patch={"service.STOPPING_SECONDS": 0.2})
+    frozen = start()
+    other = start(patch={"service.STOPPING_SECONDS": 0.2})
     exchange = frozen.ask(script(bash("sleep 99")))
     session_id = exchange.until("session_start")["session_id"]
     frozen.process.send_signal(signal.SIGSTOP)
@@ -26,7 +26,10 @@ def test_a_stop_for_a_frozen_replica_is_refused_in_time_and_stands(lab, start):
 
 
 def test_a_server_that_is_frozen_as_a_turn_begins_does_not_ask_again(lab, start):
-    server = start(patch={"translator.STUCK_SECONDS": 1.5, "translator.Engine._send": "freezing_the_server"})
+    server = start(
+        patch={"translator.STUCK_SECONDS": 1.5, "translator.Engine._send": "freezing_the_server"},
+        ANALYST_WARM_ENGINES=1,
+    )
     eventually(lambda: server.health()["idle"])
     exchange = server.ask(FINE)
     eventually(lambda: lab.model_requests() and psutil.Process(server.process.pid).status() == "stopped")
@@ -37,7 +40,7 @@ def test_a_server_that_is_frozen_as_a_turn_begins_does_not_ask_again(lab, start)
 
 def test_a_damaged_engine_file_is_named_until_it_is_emptied(lab, start):
     (lab.home / ".claude.json").write_text('{"half')
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start()
     assert ".claude.json" in server.health()["problem"]
     ending = server.chat(FINE).ending
     assert ending["code"] == "engine_failed" and ".claude.json" in ending["message"]
@@ -48,7 +51,7 @@ def test_a_damaged_engine_file_is_named_until_it_is_emptied(lab, start):
 
 
 def test_a_follow_up_whose_engine_cannot_start_makes_health_try_one(lab, start):
-    server = start(ANALYST_WARM_ENGINES=0, patch={"translator.engine_options": "broken_while_flagged"})
+    server = start(patch={"translator.engine_options": "broken_while_flagged"})
     session_id = server.chat(FINE).session_id
     (lab.root / "broken").touch()
     assert server.chat(FINE, session_id=session_id).outcome == "engine_failed"
@@ -59,7 +62,7 @@ def test_a_follow_up_whose_engine_cannot_start_makes_health_try_one(lab, start):
 def test_health_knows_that_there_are_no_inodes(lab, start):
     (lab.root / "config").mkdir()
     mount = f"mount -t tmpfs -o nr_inodes=40 none {lab.root}/config"
-    server = start(mount=mount, CLAUDE_CONFIG_DIR=lab.root / "config", ANALYST_WARM_ENGINES=0)
+    server = start(mount=mount, CLAUDE_CONFIG_DIR=lab.root / "config")
     assert server.health()["problem"] is None
     with pytest.raises(OSError, match="No space"):
         [(server.sees(lab.root / "config") / str(number)).touch() for number in range(40)]
@@ -68,10 +71,10 @@ def test_health_knows_that_there_are_no_inodes(lab, start):
 
 @pytest.mark.usefixtures("mounts")
 def test_on_read_only_disks_the_start_warns_and_a_deletion_loses_nothing(lab, start):
-    session_id = start(ANALYST_WARM_ENGINES=0).chat(FINE).session_id
+    session_id = start().chat(FINE).session_id
     (record,) = lab.home.glob(f".claude/analyst-stream/*/{session_id}")
     mount = " && ".join(f"mount --bind -o ro {path} {path}" for path in (lab.workspace, record))
-    server = start(mount=mount, ANALYST_WARM_ENGINES=0)
+    server = start(mount=mount)
     assert server.logged("workspace_read_only") and not lab.servers[0].logged("workspace_read_only")
     assert server.call("DELETE", f"/sessions/{session_id}").refusal() == (507, "disk_full")
     assert (server.history(session_id).prose, server.history(session_id).outcomes) == ("Fine.", ["complete"])
@@ -88,20 +91,20 @@ def test_nothing_names_a_deleted_conversation(lab, start, warm):
 
 
 def test_a_moved_workspace_and_the_engines_name_for_the_model_get_warnings(lab, start):
-    first = start(ANALYST_WARM_ENGINES=0, WEB_CONCURRENCY=2)
+    first = start(WEB_CONCURRENCY=2)
     first.chat(FINE)
-    same = start(ANALYST_WARM_ENGINES=0, ANTHROPIC_MODEL="a", ANALYST_MODEL="b")
+    same = start(ANTHROPIC_MODEL="a", ANALYST_MODEL="b")
     assert not any(
         each.logged(name) for each in (first, same) for name in ("conversations_elsewhere", "unknown_setting")
     )
-    moved = start(ANALYST_WARM_ENGINES=0, ANTHROPIC_MODEL="a", ANALYST_WORKSPACE=lab.workspace.rename(lab.root / "new"))
+    moved = start(ANTHROPIC_MODEL="a", ANALYST_WORKSPACE=lab.workspace.rename(lab.root / "new"))
     assert "put it back" in moved.logged("conversations_elsewhere")[0]["detail"]
     assert "ANALYST_MODEL" in moved.logged("unknown_setting")[0]["detail"]
 
 
 @pytest.mark.parametrize(("handler", "outcome"), [("heeding_sighup", "shutting_down"), ("under_nohup", "complete")])
 def test_sighup_is_a_shutdown_unless_it_was_ignored(lab, start, handler, outcome):
-    server = start(ANALYST_WARM_ENGINES=0, ANALYST_SHUTDOWN_SECONDS=0, patch={"service.main": handler})
+    server = start(ANALYST_SHUTDOWN_SECONDS=0, patch={"service.main": handler})
     exchange = server.ask(script({"text": "a b c d e f", "pace": 0.1}))
     exchange.until("text_delta")
     server.process.send_signal(signal.SIGHUP)

@@ -26,7 +26,7 @@ def evaluate(lab, server, answers, *flags):
 
 
 def test_right_and_wrong_answers_are_told_apart(lab, start):
-    server, ranked = start(ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=0, ANALYST_MAX_BUDGET_USD=0.1), cases()[6].right
+    server, ranked = start(ANALYST_TOKEN="sesame", ANALYST_MAX_BUDGET_USD=0.1), cases()[6].right
     wrong = {"total": cases()[0].right + 0.02, "ranking": ranked[::-1], "join": None, "unanswerable": 0}
     right = {"best store": " millpond", "share": round(cases()[5].right, 1)}
     done, verdicts = evaluate(lab, server, wrong | right | {"messy upload": "fail"}, "--token=sesame")
@@ -38,7 +38,7 @@ def test_right_and_wrong_answers_are_told_apart(lab, start):
 
 
 def test_the_budget_ends_the_run_and_the_pass_mark_decides(lab, start):
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start()
     (lab.workspace / "ANALYST.md").write_bytes(NOTES)  # as a killed run leaves them
     done, verdicts = evaluate(lab, server, {}, f"--budget={3.5 * CALL_COST}", "--pass-mark=3")
     assert done.returncode == 0 and list(verdicts.values())[4:] == ["skipped"] * 11
@@ -59,7 +59,7 @@ def test_the_notes_reach_the_model_and_stay_if_somebody_edits_them(lab, start):
 
 
 def test_a_teams_own_notes_are_left_alone(lab, start):
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start()
     for name in ("ANALYST.md", "analyst.MD", "Analyst.md"):
         (own := lab.workspace / name).write_text("Ours.")
         assert ask_about_notes(server, lab)[:2] == ("skipped", "the workspace has its own ANALYST.md")

@@ -24,17 +24,17 @@ def test_a_failing_model_api(server, name):
 
 
 def test_a_wrong_key_is_not_retried_for_long(lab, start):
-    assert start(ANALYST_WARM_ENGINES=0).chat(script({"status": 401})).outcome == "model_auth"
+    API_ERRORS["wrong key"].check(start().chat(script(API_ERRORS["wrong key"].step)))
     assert len(lab.model_requests()) == 2
 
 
 def test_a_missing_key(start):
-    assert start(ANTHROPIC_API_KEY=None, ANALYST_WARM_ENGINES=0).chat("hi").outcome == "model_auth"
+    assert start(ANTHROPIC_API_KEY=None).chat("hi").outcome == "model_auth"
 
 
 def test_a_model_api_that_is_down(start):
     nobody = f"http://127.0.0.1:{free_port()}"
-    story = start(ANTHROPIC_BASE_URL=nobody, CLAUDE_CODE_MAX_RETRIES=1, ANALYST_WARM_ENGINES=0).chat("hi")
+    story = start(ANTHROPIC_BASE_URL=nobody, CLAUDE_CODE_MAX_RETRIES=1).chat("hi")
     assert story.outcome == "model_unavailable" and "connection" in story.of("retry")[0]["reason"]
 
 
@@ -68,8 +68,8 @@ def test_a_background_command_does_not_end_the_turn_twice(server):
     assert server.chat(script({"text": "Second."}), session_id=first.session_id).prose == "Second."
 
 
-def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start):
-    server = start(ANALYST_SANDBOX="auto")
+def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start, any_wall):
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=any_wall)
     exchange = server.ask(script({"text": "word ", "repeat": 999, "pace": 0.05}))
     exchange.until("text_delta")
     for pid in server.engines():
@@ -83,25 +83,25 @@ def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start):
 @pytest.mark.usefixtures("bubblewrap")
 def test_an_engine_killed_as_it_starts_leaves_no_helper(lab, start):
     patch = {"claude_agent_sdk.ClaudeSDKClient.get_server_info": "killing_the_engine"}
-    server = start(patch=patch, ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0)
+    server = start(patch=patch, ANALYST_SANDBOX="on")
     assert server.chat("hi").outcome == "engine_failed"
     server.stop()
     eventually(lambda: not lab.processes(), 3)
 
 
 def test_a_start_clears_the_temp_files_of_a_killed_server_and_no_others(lab, start):
-    server = start()
+    server = start(ANALYST_WARM_ENGINES=1)
     server.chat(script(bash("touch $TMPDIR/draft")))
     (draft,) = lab.root.rglob("draft")
-    start(ANALYST_WARM_ENGINES=0).stop()
+    start().stop()
     server.stop(signal.SIGKILL)
     assert draft.exists()
-    start(ANALYST_WARM_ENGINES=0)
+    start()
     assert not draft.exists()
 
 
 def test_a_frozen_engine_is_killed_when_its_turn_is_stopped(start):
-    server = start(patch={"translator.EXIT_SECONDS": 0.2}, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"translator.EXIT_SECONDS": 0.2})
     exchange = server.ask(script({"text": "word ", "repeat": 9999, "pace": 0.05}))
     exchange.until("text_delta")
     (engine,) = server.engines()
@@ -112,7 +112,7 @@ def test_a_frozen_engine_is_killed_when_its_turn_is_stopped(start):
 
 
 def test_a_fault_in_our_own_code(start):
-    server = start(patch={"translator.Translation._finished": None}, ANALYST_MAX_CONCURRENCY=1)
+    server = start(patch={"translator.Translation._finished": None}, ANALYST_MAX_CONCURRENCY=1, ANALYST_WARM_ENGINES=1)
     server.has_planted_bug = True
     for _ in range(2):
         assert server.chat(script({"text": "Hi."})).outcome == "engine_failed"
@@ -121,21 +121,21 @@ def test_a_fault_in_our_own_code(start):
 
 def test_the_step_and_budget_limits_end_a_runaway(start):
     runaway = script(*[bash("true")] * 9)
-    steps = start(ANALYST_MAX_STEPS=2, ANALYST_WARM_ENGINES=0).chat(runaway).ending
-    budget = start(ANALYST_MAX_BUDGET_USD=2.5 * CALL_COST, ANALYST_WARM_ENGINES=0).chat(runaway).ending
+    steps = start(ANALYST_MAX_STEPS=2).chat(runaway).ending
+    budget = start(ANALYST_MAX_BUDGET_USD=2.5 * CALL_COST).chat(runaway).ending
     assert (steps["code"], steps["total_cost_usd"]) == ("max_steps", 2 * CALL_COST)
     assert (budget["code"], budget["total_cost_usd"]) == ("max_budget", 3 * CALL_COST)
 
 
 def test_the_time_limit_stops_the_command_and_reports_what_was_made(lab, start):
-    server = start(patch={"service.RunningTurn._publish": "timing_out_in_a_command"}, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"service.RunningTurn._publish": "timing_out_in_a_command"})
     story = server.chat(script(bash("sleep 99 & echo x > made.txt; wait")))
     assert (story.outcome, story.ending["files"], story.results) == ("timeout", ["made.txt"], [])
     eventually(lambda: not lab.processes("sleep 99"))
 
 
 def test_the_time_limit_is_the_setting(start):
-    server = start(ANALYST_TIMEOUT_SECONDS=0.5, ANALYST_WARM_ENGINES=0)
+    server = start(ANALYST_TIMEOUT_SECONDS=0.5)
     assert server.chat(script(bash("sleep 99"))).outcome == "timeout"
 
 
@@ -154,7 +154,7 @@ def test_each_turn_logs_one_line_with_no_prompt_and_no_secret(server):
 @pytest.mark.usefixtures("mounts")
 def test_a_full_disk_is_refused_or_owned_up_to_and_the_server_recovers(lab, start):
     store = lab.root / "store"
-    server = start(mount=small_disk(store, "4m"), CLAUDE_CONFIG_DIR=store)
+    server = start(mount=small_disk(store, "4m"), CLAUDE_CONFIG_DIR=store, ANALYST_WARM_ENGINES=1)
     filler, session_id = server.sees(store) / "filler", server.chat(script(text="Kept.")).session_id
 
     def fill():

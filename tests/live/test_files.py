@@ -79,7 +79,7 @@ def test_a_cut_upload_leaves_the_old_file(server, folder):
 
 @pytest.mark.usefixtures("mounts")
 def test_a_full_disk(lab, start):
-    server = start(mount=small_disk(small := lab.workspace / "small", "64k"), ANALYST_WARM_ENGINES=0)
+    server = start(mount=small_disk(small := lab.workspace / "small", "64k"))
     assert server.call("PUT", "/files/small/a", b"kept").status == 201
     assert server.call("PUT", "/files/small/a", b"x" * 100_000).refusal() == (507, "disk_full")
     assert server.call("GET", "/files/small/a").body == b"kept"
@@ -87,7 +87,7 @@ def test_a_full_disk(lab, start):
 
 
 def test_a_large_upload_is_not_held_in_memory(lab, start):
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start()
     process, peak = psutil.Process(server.process.pid), []
 
     def megabytes():
@@ -218,7 +218,7 @@ def test_a_client_that_sends_all_before_it_listens_gets_the_refusal(server, head
 
 @pytest.mark.usefixtures("mounts")
 def test_a_date_out_of_range_spoils_neither_the_list_nor_the_download(lab, start):
-    server = start(mount=small_disk(small := lab.workspace / "small", "64k"), ANALYST_WARM_ENGINES=0)
+    server = start(mount=small_disk(small := lab.workspace / "small", "64k"))
     for name, seconds in {"early": -(10**12), "late": 10**12}.items():
         (server.sees(small) / name).write_text("x")
         os.utime(server.sees(small) / name, (seconds, seconds))
@@ -228,7 +228,7 @@ def test_a_date_out_of_range_spoils_neither_the_list_nor_the_download(lab, start
 
 def test_a_killed_servers_draft_is_cleared_and_a_live_one_is_not(lab, start):
     (lab.workspace / "in").mkdir()
-    live, killed = (start(ANALYST_WARM_ENGINES=0) for _ in range(2))
+    live, killed = (start() for _ in range(2))
     uploads = [
         each.send("PUT", f"/files/{path}", b"ha", {"Content-Length": "4"})
         for each, path in [(live, "a"), (killed, "in/b")]
@@ -236,7 +236,7 @@ def test_a_killed_servers_draft_is_cleared_and_a_live_one_is_not(lab, start):
     (orphan,) = eventually(lambda: [path for path in lab.workspace.glob("in/.upload-*") if path.stat().st_size])
     killed.stop(signal.SIGKILL)
     os.utime(orphan, (0, 0))
-    start(ANALYST_WARM_ENGINES=0)
+    start()
     eventually(lambda: not orphan.exists())
     uploads[0].socket.sendall(b"lf")
     assert uploads[0].finish().status == 201
@@ -277,7 +277,7 @@ def test_the_deepest_upload_can_be_deleted(server, folder):
 @pytest.mark.usefixtures("mounts")
 def test_a_file_that_is_mounted_read_only_is_forbidden(lab, start):
     mount = f"mount --bind -o ro {lab.workspace}/stores.csv {lab.workspace}/sales.csv"
-    server = start(mount=mount, ANALYST_WARM_ENGINES=0)
+    server = start(mount=mount)
     assert server.call("PUT", "/files/sales.csv", b"x").refusal() == (403, "forbidden")
     assert server.call("DELETE", "/files/sales.csv").refusal() == (403, "forbidden")
 

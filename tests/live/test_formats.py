@@ -7,7 +7,7 @@ NOTE = "out/march-k3Qz/note.md"
 
 
 def test_a_format_1_conversation_is_listed_and_read_back(lab, start):
-    session_id, server = plant(lab.root).stem, start(ANALYST_WARM_ENGINES=0)
+    session_id, server = plant(lab.root).stem, start()
     title, updated = "Which store did best in March?", "2026-12-26T08:51:22.173Z"
     assert server.sessions() == [{"session_id": session_id, "title": title, "updated": updated, "running": False}]
     history = server.history(session_id)
@@ -29,7 +29,7 @@ def test_a_format_1_conversation_is_continued_and_its_result_edited(lab, start):
 
 
 def test_a_format_2_conversation_is_read_back_and_its_approval_answered(lab, start):
-    session_id, server = plant(lab.root, "format2.jsonl").stem, start(ANALYST_WARM_ENGINES=0)
+    session_id, server = plant(lab.root, "format2.jsonl").stem, start()
     history = server.history(session_id)
     assert history.questions[0] == server.sessions()[0]["title"] == "Which store did best in March?"
     assert history.approval["tool_input"] == {"command": "echo kept > note.txt"}
@@ -39,7 +39,7 @@ def test_a_format_2_conversation_is_read_back_and_its_approval_answered(lab, sta
 
 
 def test_a_format_3_conversation_keeps_its_endings_its_key_and_its_approvals(lab, start):
-    session_id, server = plant(lab.root, "format3.jsonl").stem, start(ANALYST_WARM_ENGINES=0)
+    session_id, server = plant(lab.root, "format3.jsonl").stem, start()
     history = server.history(session_id)
     assert history.outcomes == ["complete", "stopped", "complete", "complete"]
     assert [turn["message"] for turn in history.turns] == [
@@ -59,7 +59,7 @@ def test_a_format_3_conversation_keeps_its_endings_its_key_and_its_approvals(lab
 
 
 def test_a_format_4_conversation_is_told_afresh_once(lab, start):
-    session_id, server = plant(lab.root, "format4.jsonl").stem, start(ANALYST_WARM_ENGINES=0)
+    session_id, server = plant(lab.root, "format4.jsonl").stem, start(ANALYST_CATALOGUE="true")
     (lab.workspace / "ANALYST.md").write_text("The year starts in February.")
     assert (server.history(session_id).questions, server.history(session_id).outcomes) == (["Hello."], ["complete"])
     for _ in range(2):

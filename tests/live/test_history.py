@@ -8,7 +8,7 @@ from tests.support.transcripts import plant
 
 
 def test_only_real_conversations_are_listed_newest_first(lab, start):
-    server = start(ANALYST_MAX_CONCURRENCY=1)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1)
     (blank,) = eventually(lambda: server.health()["idle"] and lab.transcripts())
     assert server.sessions() == []
     assert server.ask("hi", session_id=blank).finish().refusal() == (404, "not_found")
@@ -51,7 +51,7 @@ def test_history_is_what_was_streamed_with_whole_inputs_and_no_notes(server, sha
 
 
 def test_a_deleted_conversation_stays_gone_on_every_replica_and_its_files_stay(lab, start):
-    one, other = start(), start(ANALYST_WARM_ENGINES=0)
+    one, other = start(ANALYST_WARM_ENGINES=1), start()
     for deleter in (one, other):
         session_id = one.chat(script(bash("touch kept"), text="PRIVATE")).session_id
         assert deleter.call("DELETE", f"/sessions/{session_id}").status == 204
@@ -64,7 +64,7 @@ def test_a_deleted_conversation_stays_gone_on_every_replica_and_its_files_stay(l
 
 
 def test_a_conversation_whose_transcript_is_removed_in_mid_turn_stays_gone(lab, start):
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start()
     exchange = server.ask(script(bash("true"), gate(".go")))
     session_id = exchange.until("session_start")["session_id"]
     eventually(lambda: any(b'"tool_result"' in each.read_bytes() for each in lab.transcripts().values()))
@@ -75,7 +75,7 @@ def test_a_conversation_whose_transcript_is_removed_in_mid_turn_stays_gone(lab, 
 
 def test_a_workspace_link_that_is_briefly_missing_loses_no_conversation(lab, start):
     (link := lab.root / "current").symlink_to(lab.workspace)
-    server = start(ANALYST_WORKSPACE=link)
+    server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_WORKSPACE=link)
     session_id = server.chat(question := script()).session_id
     link.unlink()
     eventually(lambda: not server.engines())
@@ -83,9 +83,9 @@ def test_a_workspace_link_that_is_briefly_missing_loses_no_conversation(lab, sta
     assert server.history(session_id).questions == [question]
 
 
-def test_a_conversation_with_half_a_last_line_is_continued_and_odd_answers_count_as_stored(lab, start):
-    with (path := plant(lab.root)).open("a") as transcript:
+def test_a_conversation_with_half_a_last_line_is_continued_and_odd_answers_count_as_stored(server, shared_lab):
+    with (path := plant(shared_lab.root)).open("a") as transcript:
         transcript.write('{"parentUuid":"half","type":"assistant","mess')
-    server, questions = start(), [script(step) for step in ({"text": "\n\n"}, {"thinking": "Hm."}, {})]
+    questions = [script(step) for step in ({"text": "\n\n"}, {"thinking": "Hm."}, {})]
     assert [server.chat(question, session_id=path.stem).outcome for question in questions] == ["no_answer"] * 3
     assert server.history(path.stem).questions[2:] == questions

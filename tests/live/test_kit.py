@@ -20,7 +20,7 @@ print({path.startswith(os.environ["TMPDIR"]) for (path,) in files})
 
 def test_two_conversations_that_spill_at_once_get_right_sums_and_leave_nothing(lab, start, wall):
     put(lab.workspace / "spill.py", SPILL + "os._exit(0)  # as if it were stopped")
-    server = start(ANALYST_SANDBOX=wall)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=wall)
     with ThreadPoolExecutor() as threads:
         stories = list(threads.map(lambda seed: server.chat(script(bash(f"python3 spill.py {seed}"))), (0, 1)))
     assert [story.results for story in stories] == [["True\n{True}"]] * 2

@@ -56,7 +56,7 @@ def test_hanging_up_at_any_moment_frees_the_slot(lab, start, warm):
 
 @pytest.mark.parametrize("patience", [3, 0], ids=["engine leaves", "engine killed"])
 def test_a_client_that_stops_reading_is_dropped(start, patience):
-    server = start(patch={"service.STALL_SECONDS": 0.5, "translator.EXIT_SECONDS": patience}, ANALYST_WARM_ENGINES=0)
+    server = start(patch={"service.STALL_SECONDS": 0.5, "translator.EXIT_SECONDS": patience})
     exchange = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1500, **bash("sleep 99")}))
     exchange.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     eventually(lambda: server.outcomes() == ["client_left"], 40)
@@ -66,14 +66,14 @@ def test_a_client_that_stops_reading_is_dropped(start, patience):
 
 def test_a_turn_stopped_in_a_flood_of_text_waits_for_its_engine(start):
     patch = {"service.RunningTurn._publish": "timing_out_at_the_word_stop"}
-    server = start(patch=patch, ANALYST_WARM_ENGINES=0)
+    server = start(patch=patch)
     ending = server.chat(script(bash("true"), {"text": "word " * 50 + "stop " + "word " * 2000})).ending
     assert ending["code"] == "timeout" and ending["total_cost_usd"] > 0 and not server.engines()
 
 
 def test_an_engine_that_is_slow_to_stop_still_reports_its_cost(lab, start):
     patch = {"claude_agent_sdk.ClaudeSDKClient.interrupt": "flagging_its_call", "translator.EXIT_SECONDS": 60}
-    server = start(patch=patch, ANALYST_WARM_ENGINES=0)
+    server = start(patch=patch)
     exchange = held(lab, server)
     engine = psutil.Process(*server.engines())
     engine.suspend()
@@ -85,7 +85,7 @@ def test_an_engine_that_is_slow_to_stop_still_reports_its_cost(lab, start):
 
 
 def test_a_burst_fills_the_queue_before_any_is_refused(start):
-    server = start(ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=60)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=60)
     server.process.send_signal(signal.SIGSTOP)  # so that all arrive in one tick
     burst = [server.ask(script(), stream=False) for _ in range(6)]
     server.process.send_signal(signal.SIGCONT)
@@ -93,7 +93,7 @@ def test_a_burst_fills_the_queue_before_any_is_refused(start):
 
 
 def test_the_queue_is_short_bounded_and_first_come(lab, start):
-    server = start(ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=60)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=60)
     first = held(lab, server)
     waiting = [queued(server, script(tool("Glob", pattern="*"))) for _ in range(4)]
     overflow = server.ask("hi").finish()
@@ -127,8 +127,10 @@ def test_sigterm_refuses_the_queue_and_lets_a_turn_finish(lab, start):
     server.process.wait(20)
 
 
-def test_sigterm_ends_the_turns_that_outlast_the_grace(lab, start):
-    server = start(ANALYST_SHUTDOWN_SECONDS=0.3, ANALYST_SANDBOX="auto")
+def test_sigterm_ends_the_turns_that_outlast_the_grace(lab, start, any_wall):
+    server = start(
+        ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SHUTDOWN_SECONDS=0.3, ANALYST_SANDBOX=any_wall
+    )
     streamed, unstreamed = held(lab, server, "never"), held(lab, server, "nor", stream=False)
     server.process.terminate()
     assert streamed.story().outcome == "shutting_down"
@@ -139,8 +141,8 @@ def test_sigterm_ends_the_turns_that_outlast_the_grace(lab, start):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_the_whole_group_is_a_shutdown(lab, start, number):
-    server = start(ANALYST_SHUTDOWN_SECONDS=600, ANALYST_SANDBOX="auto")
+def test_a_signal_to_the_whole_group_is_a_shutdown(lab, start, any_wall, number):
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SHUTDOWN_SECONDS=600, ANALYST_SANDBOX=any_wall)
     exchange = held(lab, server)
     os.killpg(server.process.pid, number)
     assert exchange.story().outcome == "shutting_down"
@@ -149,7 +151,7 @@ def test_a_signal_to_the_whole_group_is_a_shutdown(lab, start, number):
 
 
 def test_ctrl_c_cuts_the_grace_period_short_and_may_be_pressed_again(lab, start):
-    server = start(ANALYST_SHUTDOWN_SECONDS=600)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SHUTDOWN_SECONDS=600)
     exchange = held(lab, server)
     server.process.terminate()
     eventually(lambda: "Shutting down" in server.log())

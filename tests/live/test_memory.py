@@ -32,32 +32,34 @@ def test_parallel_conversations_never_mix(server):
     def converse(name):
         return say(server, "again", say(server, name)[0])
 
-    names = [f"name{number}" for number in range(12)]
-    with ThreadPoolExecutor(4) as pool:
+    names = [f"name{number}" for number in range(9)]
+    with ThreadPoolExecutor(3) as pool:
         ends = list(pool.map(converse, names))
     assert [prompts for _, prompts in ends] == [[name, "again"] for name in names]
 
 
 def test_a_new_conversation_starts_in_the_workspace(start, lab):
-    server = start(ANALYST_MAX_CONCURRENCY=1)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1)
     for _ in range(3):
         assert server.chat(script(bash("pwd; mkdir -p below; cd below"))).results == [str(lab.workspace)]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_conversation_survives_a_restart(start, number):
-    server = start()
-    session_id, _ = say(server, "a")
-    server.stop(number)
-    assert say(start(), "b", session_id)[1] == ["a", "b"]
+def test_a_conversation_survives_a_shutdown_and_a_kill(start):
+    session_id = None
+    for word, number in (("a", signal.SIGTERM), ("b", signal.SIGKILL)):
+        server = start(ANALYST_WARM_ENGINES=1)
+        session_id, _ = say(server, word, session_id)
+        server.stop(number)
+    assert say(start(), "c", session_id)[1] == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("warm", [0, 1])
-def test_two_replicas_take_turns_with_none_missing(start, warm):
-    replicas, session_id, words = [start(ANALYST_WARM_ENGINES=warm), start()], None, list("abcde")
-    for index, word in enumerate(words):
-        session_id, prompts = say(replicas[index % 2], word, session_id)
+def test_warm_and_cold_replicas_take_turns_with_none_missing(shared_lab, server, replica):
+    other = shared_lab.start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX="off", ANALYST_CATALOGUE="false")
+    session_id, words = None, list("abcde")
+    for index, each in enumerate([server, other, server, replica, server]):
+        session_id, prompts = say(each, words[index], session_id)
         assert prompts == words[: index + 1]
+    other.stop()
 
 
 def approve_elsewhere(home, away):
@@ -76,7 +78,7 @@ def compact_elsewhere(home, away):
 @pytest.mark.parametrize("move_on", [approve_elsewhere, compact_elsewhere])
 @pytest.mark.parametrize("signalled", [False, True])
 def test_an_engine_that_the_conversation_left_behind_costs_it_no_turn(lab, start, move_on, signalled):
-    home, away = start(), start(ANALYST_WARM_ENGINES=0)
+    home, away = start(ANALYST_WARM_ENGINES=1), start()
     session_id = move_on(home, away)
     say(away, "b", session_id)
     before = lab.transcripts()[session_id].read_bytes()
@@ -91,7 +93,7 @@ def test_an_engine_that_the_conversation_left_behind_costs_it_no_turn(lab, start
 
 
 def test_a_warm_engines_first_question_has_nothing_before_it_even_after_a_kill(lab, start):
-    server = start()
+    server = start(ANALYST_WARM_ENGINES=1)
     eventually(lambda: server.health()["idle"])
     session_id, _ = say(server, "a")
     assert not re.search("/clear|local-command", str(lab.model_requests()[-1]["messages"]))
@@ -135,22 +137,27 @@ def test_another_workspaces_conversation_is_unknown_even_in_the_same_store(lab, 
 @pytest.mark.parametrize("name", ["cafe\u0301 \U0001f4ca", "\U0001f4ca" + "long" * 50], ids=["short", "long"])
 def test_a_workspace_with_an_unusual_name_remembers(lab, start, name):
     (workspace := lab.workspace / name).mkdir()
-    server = start(ANALYST_WORKSPACE=workspace, ANALYST_WARM_ENGINES=0)
+    server = start(ANALYST_WORKSPACE=workspace)
     session_id, _ = say(server, "a")
     assert say(server, "b", session_id)[1] == ["a", "b"] and len(server.sessions()) == 1
 
 
 def test_a_follow_up_has_half_the_budget_whatever_was_spent(start):
-    server, session_id = start(ANALYST_MAX_BUDGET_USD=4.5 * CALL_COST), None
+    server, session_id = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_BUDGET_USD=4.5 * CALL_COST), None
     for _ in range(4):
         story = server.chat(script(bash("true")), session_id=session_id)
         assert (story.outcome, story.ending["total_cost_usd"]) == ("complete", 2 * CALL_COST)
         session_id = story.session_id
 
 
-def test_a_linked_workspace_and_a_store_with_a_loose_accent(lab, start):
+def test_a_linked_workspace_and_a_store_with_a_loose_accent(lab, start, any_wall):
     (link := lab.root / "link").symlink_to(lab.workspace)
-    server = start(ANALYST_WORKSPACE=link, CLAUDE_CONFIG_DIR=lab.root / "re\u0301glages", ANALYST_SANDBOX="auto")
+    server = start(
+        ANALYST_CATALOGUE="true",
+        ANALYST_WORKSPACE=link,
+        CLAUDE_CONFIG_DIR=lab.root / "re\u0301glages",
+        ANALYST_SANDBOX=any_wall,
+    )
     session_id, _ = say(server, "a")
     told = str(lab.model_requests()[-1]["messages"])
     assert str(lab.workspace) in told and str(link) not in told

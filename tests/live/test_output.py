@@ -9,6 +9,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field  # the SDK brings it
 
+from tests.support.api_rules import SCHEMA_FAULT
 from tests.support.offline import PROJECT
 from tests.support.offline_model import CALL_COST, bash, script, tool
 
@@ -120,11 +121,12 @@ def test_an_answer_that_was_not_streamed_is_refused_only_if_it_lost_digits(serve
     assert story.ending.get("output") == ({"id": number} if outcome == "complete" else None)
 
 
-def test_a_schema_that_the_api_refuses_is_named_with_the_reason(server):
+def test_a_schema_that_the_api_refuses_is_named_with_the_reason(server, shared_lab):
     schema = {"type": "object", "properties": {"Total sales": {"type": "number"}}}
     refused = server.ask(script(), output_schema=schema, stream=False).finish()
     assert (refused.status, refused.json()["code"]) == (424, "bad_schema")
     assert "pattern" in refused.json()["message"]
+    assert SCHEMA_FAULT.match(shared_lab.model.call("GET", "/refusals").json()[-1])
 
 
 @pytest.mark.parametrize(

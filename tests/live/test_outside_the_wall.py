@@ -23,7 +23,7 @@ def test_what_is_planted_on_a_relative_path_or_for_a_start_up_file_runs_only_beh
     put(lab.workspace / "planted.js", f"require('fs').writeFileSync('{outside}', 'bun')")
     variables = {"PATH": "bin:/usr/bin:/bin", "PYTHONPATH": f"lib:{lab.environment()['PYTHONPATH']}"}
     server = start(
-        command=SERVE, ANALYST_SANDBOX=wall, BASH_ENV=lab.home / "environment", ANALYST_WARM_ENGINES=0, **variables
+        command=SERVE, ANALYST_SANDBOX=wall, BASH_ENV=lab.home / "environment", **variables, ANALYST_CATALOGUE="true"
     )
     helpers = [tool("Read", file_path=f"{lab.workspace}/scan.pdf", pages="1"), tool("Grep", pattern="S01")]
     story = server.chat(script(bash("teams-tool; cd lib && cd ..; python3 -c 'import team'"), *helpers))
@@ -34,7 +34,7 @@ def test_a_search_path_into_the_workspace_stops_the_start_unless_there_is_no_wal
     variables = {"LD_LIBRARY_PATH": lab.workspace / "lib"}
     line = lab.refusal_to_start(ANALYST_SANDBOX="auto", **variables)
     assert line.startswith("LD_LIBRARY_PATH leads into the workspace")
-    assert start(ANALYST_WARM_ENGINES=0, **variables).health()["problem"] is None
+    assert start(**variables).health()["problem"] is None
 
 
 def test_the_file_tools_cannot_read_a_running_commands_output(lab, start, wall_or_none):

@@ -33,7 +33,7 @@ def test_engines_start_ahead_and_are_reused(start):
 
 
 def test_conversations_keep_their_engines_until_the_cap_and_then_the_longest_idle_gives_way(start):
-    server = start(ANALYST_MAX_CONCURRENCY=3)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=3)
     team = [engine_of(server) for _ in range(3)]
     assert [engine_of(server, session_id=session_id) for _, session_id in reversed(team)] == team[::-1]
     newcomers = set()
@@ -48,7 +48,7 @@ def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(l
     openings, sizes, session_id = set(), [], None
     (lab.workspace / ".claude/.cc-writes").mkdir(parents=True)  # as after a workspace's first command
     for _ in range(2):
-        server = start(ANALYST_SANDBOX=wall)
+        server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=wall)
         settled(server, 1)
         newest = server.chat(script(bash("true"))).session_id
         request = lab.model_requests()[-1]
@@ -61,7 +61,7 @@ def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(l
 
 
 def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start, wall):
-    server, other = (start(ANALYST_SANDBOX=wall) for _ in range(2))
+    server, other = (start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=wall) for _ in range(2))
     first = server.chat(script(bash("touch $TMPDIR/draft")))
     assert other.chat(script(bash("ls $TMPDIR | grep -c draft; true"))).results == ["0"]
     other.stop()
@@ -69,8 +69,8 @@ def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start, w
 
 
 @pytest.mark.parametrize("victims", ["analyst-*", "analyst-*/engine-*", "analyst-*/commands-*"])
-def test_a_temp_cleaner_costs_nothing(lab, start, victims):
-    server = start(ANALYST_SANDBOX="auto")
+def test_a_temp_cleaner_costs_nothing(lab, start, any_wall, victims):
+    server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=any_wall)
     session_id = server.chat(script()).session_id
     settled(server, 2)
     doomed = list((lab.root / "tmp").glob(victims))
@@ -91,7 +91,9 @@ def test_with_no_warm_engines_each_turn_has_its_own(start):
 
 def test_their_number_is_bounded_and_falls_back(lab, start):
     patch = {"claude_agent_sdk.ClaudeSDKClient.connect": "counting_engines"}
-    server = start(patch=patch, ANALYST_IDLE_SECONDS=2, ANALYST_MAX_CONCURRENCY=2, ANALYST_QUEUE_SECONDS=60)
+    server = start(
+        patch=patch, ANALYST_IDLE_SECONDS=2, ANALYST_MAX_CONCURRENCY=2, ANALYST_QUEUE_SECONDS=60, ANALYST_WARM_ENGINES=1
+    )
     sessions = [server.chat(script()).session_id for _ in range(5)]
     exchanges = [server.ask(script(), session_id=session_id) for session_id in sessions]
     assert [exchange.story().outcome for exchange in exchanges] == ["complete"] * 5
@@ -102,7 +104,7 @@ def test_their_number_is_bounded_and_falls_back(lab, start):
 
 
 def test_an_engine_is_retired_after_a_failed_turn_and_after_many_turns(start):
-    server = start(patch={"translator.TURNS_PER_ENGINE": 2})
+    server = start(patch={"translator.TURNS_PER_ENGINE": 2}, ANALYST_WARM_ENGINES=1)
     failing = server.chat(script(WHICH_ENGINE, {"status": 400}))
     assert int(failing.results[0]) not in server.engines()
     engine, session_id = engine_of(server)
@@ -110,7 +112,7 @@ def test_an_engine_is_retired_after_a_failed_turn_and_after_many_turns(start):
 
 
 def test_a_replaced_workspace_gets_new_engines(lab, start):
-    server = start()
+    server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1)
     settled(server, 1)
     shutil.rmtree(lab.workspace)
     lab.workspace.mkdir()
@@ -126,7 +128,7 @@ def test_an_engine_that_died_unnoticed_costs_the_client_nothing(start):
 
 
 def test_engines_that_froze_while_idle_cost_a_client_one_wait(start):
-    server = start(patch={"translator.STUCK_SECONDS": 2})
+    server = start(patch={"translator.STUCK_SECONDS": 2}, ANALYST_WARM_ENGINES=1)
     _, session_id = engine_of(server)
     for pid in (frozen := settled(server, 2)):
         os.kill(pid, signal.SIGSTOP)
@@ -137,14 +139,17 @@ def test_engines_that_froze_while_idle_cost_a_client_one_wait(start):
 
 
 def test_an_engine_frozen_at_its_start_is_killed_at_ctrl_c(lab, start):
-    server = start(patch={"claude_agent_sdk.ClaudeSDKClient.connect": "frozen_at_birth", "translator.EXIT_SECONDS": 0})
+    server = start(
+        patch={"claude_agent_sdk.ClaudeSDKClient.connect": "frozen_at_birth", "translator.EXIT_SECONDS": 0},
+        ANALYST_WARM_ENGINES=1,
+    )
     eventually(lambda: [pid for pid in server.engines() if psutil.Process(pid).status() == "stopped"])
     server.stop(signal.SIGINT)
     assert not lab.processes() and not server.logged("sdk")[1:] and "still running" not in server.log()
 
 
 def test_an_engine_that_leaves_quietly_as_it_starts_holds_up_neither_a_turn_nor_ctrl_c(lab, start):
-    server = start(patch={"translator.engine_options": "leaving_quietly"})
+    server = start(patch={"translator.engine_options": "leaving_quietly"}, ANALYST_WARM_ENGINES=1)
     assert [event["code"] for event in server.chat("hi").events] == ["engine_failed"]
     assert "It exited as it started." in eventually(lambda: server.logged("engine_not_ready"))[0]["detail"]
     server.stop(signal.SIGINT)
@@ -155,7 +160,7 @@ def test_an_engine_that_cannot_start_is_reported_retried_slowly_and_recovers(lab
     broken = lab.root / "broken"
     broken.touch()
     patch = {"translator.engine_options": "broken_while_flagged"}
-    server = start(patch=patch)
+    server = start(patch=patch, ANALYST_WARM_ENGINES=1)
     eventually(lambda: server.call("GET", "/healthz").status == 503)
     assert "cannot start" in server.health()["problem"]
     assert [event["code"] for event in server.chat("hi").events] == ["engine_failed"]
@@ -167,7 +172,7 @@ def test_an_engine_that_cannot_start_is_reported_retried_slowly_and_recovers(lab
 
 
 def test_an_engine_that_is_closed_as_it_is_cleared_leaves_no_empty_conversation(lab, start):
-    server = start(patch={"claude_agent_sdk.ClaudeSDKClient.query": "never_returning"})
+    server = start(patch={"claude_agent_sdk.ClaudeSDKClient.query": "never_returning"}, ANALYST_WARM_ENGINES=1)
     eventually(lambda: (lab.root / "sent").exists() and lab.transcripts())
     server.stop()
     assert not lab.transcripts()

@@ -47,6 +47,7 @@ def test_rows_are_saved_and_joined_to_a_file_and_nobody_has_the_password(lab, po
     assert PASSWORD not in str([engines, stored, told(lab), server.log()]) and not server.logged("unknown_setting")
 
 
+@pytest.mark.usefixtures("any_wall")
 def test_a_save_that_fails_loses_nothing_and_follows_no_link(lab, postgres):
     server = lab.start(ANALYST_DATABASE_URL=postgres.url(), ANALYST_WARM_ENGINES=0, ANALYST_CATALOGUE="false")
     before = (lab.workspace / "stores.csv").read_bytes()
@@ -98,7 +99,9 @@ def test_a_database_that_is_down_stops_nothing_else_and_a_change_is_told_alone(l
     postgres.stop()
     try:
         patch = {"service.SCHEMA_HOLDS_SECONDS": 0, "service.SCHEMA_WAIT_SECONDS": 20}
-        server = start(ANALYST_DATABASE_URL=postgres.url(), patch=patch)
+        server = start(
+            ANALYST_WARM_ENGINES=1, ANALYST_CATALOGUE="true", ANALYST_DATABASE_URL=postgres.url(), patch=patch
+        )
         story = server.chat(script(query("select 1")))
         assert "it is down" in story.results[0] and server.health()["problem"] is None
         assert len(server.logged("database_unreachable")) == 1

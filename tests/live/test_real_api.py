@@ -32,7 +32,7 @@ def test_a_spend_limit_is_named_at_once_and_not_held_against_a_later_rush(server
 
 
 def test_a_logins_limit(start):
-    server = start(ANTHROPIC_API_KEY=None, CLAUDE_CODE_OAUTH_TOKEN="offline-dummy-login", ANALYST_WARM_ENGINES=0)
+    server = start(ANTHROPIC_API_KEY=None, CLAUDE_CODE_OAUTH_TOKEN="offline-dummy-login")
     assert_incurable(server.chat(script({"status": 429, "headers": LOGIN_LIMIT})), "model_error", "until 2100-01-01")
 
 
@@ -44,7 +44,7 @@ def test_an_untrusted_certificate(lab, start):
     with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as gateway:
         gateway.socket = context.wrap_socket(gateway.socket, server_side=True)
         threading.Thread(target=gateway.serve_forever, daemon=True).start()
-        story = start(ANTHROPIC_BASE_URL=f"https://127.0.0.1:{gateway.server_port}", ANALYST_WARM_ENGINES=0).chat("hi")
+        story = start(ANTHROPIC_BASE_URL=f"https://127.0.0.1:{gateway.server_port}").chat("hi")
         gateway.shutdown()
     assert_incurable(story, "model_error", "NODE_EXTRA_CA_CERTS")
 
@@ -53,14 +53,14 @@ def test_an_untrusted_certificate(lab, start):
 def test_bedrock_gets_a_mapped_name_and_its_refusal_is_about_cloud_credentials(lab, start, credentials):
     on_loopback = dict.fromkeys(("ANTHROPIC_BEDROCK_BASE_URL", "AWS_ENDPOINT_URL"), lab.model.url)
     bedrock = {"CLAUDE_CODE_USE_BEDROCK": 1, "AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
-    server = start(ANALYST_WARM_ENGINES=0, **bedrock, **on_loopback, **credentials)
+    server = start(**bedrock, **on_loopback, **credentials)
     assert_incurable(server.chat("hi"), "model_auth", "cloud credentials")
     names = {request["model"] for request in lab.model_requests() if request["max_tokens"] > 1}  # not its probes
     assert names == ({"us.anthropic.claude-haiku-4-5-20251001-v1:0"} if credentials else set())
 
 
 def test_no_other_model_answers_after_a_refusal(lab, start):
-    server = start(ANALYST_MODEL="claude-opus-5-5", ANALYST_WARM_ENGINES=0)
+    server = start(ANALYST_MODEL="claude-opus-5-5")
     story = server.chat(script({"text": "Half an answer.", "stop_reason": "refusal"}))
     assert (story.outcome, story.prose) == ("model_error", "Half an answer.") and "declined" in story.ending["message"]
     assert [request["model"] for request in lab.model_requests()] == ["claude-opus-5-5"]
@@ -85,11 +85,10 @@ def test_compaction_is_told_and_counted_and_history_keeps_all(server):
 
 
 @pytest.mark.parametrize("mode", ["auto", "plan"])
-def test_after_a_compaction_in_mid_turn_the_model_is_told_its_folder_and_mode_again(lab, start, mode):
-    server = start(ANALYST_WARM_ENGINES=0)
+def test_after_a_compaction_in_mid_turn_the_model_is_told_its_folder_and_mode_again(server, shared_lab, mode):
     look = tool("Glob", pattern="none")
     story = server.chat(script(look, look, {"text": "Late.", "tries": [TOO_LONG]}), mode=mode)
-    told = json.dumps(lab.model_requests()[-1]["messages"])
+    told = json.dumps(shared_lab.model_requests()[-1]["messages"])
     assert story.of("compacting") and "#script" not in told
     assert f"Your folder is out/{story.session_id}/" in told
     assert ("change nothing" in told) == (mode == "plan")
@@ -108,7 +107,5 @@ def test_a_call_with_no_words_can_be_the_whole_job_but_not_a_plan(server, mode, 
 
 def test_a_refused_foundry_key_is_given_its_own_cure(lab, start):
     foundry = {"CLAUDE_CODE_USE_FOUNDRY": 1, "ANTHROPIC_FOUNDRY_BASE_URL": lab.model.url}
-    server = start(
-        ANALYST_WARM_ENGINES=0, **foundry, ANTHROPIC_FOUNDRY_API_KEY="offline-dummy-key", ANTHROPIC_API_KEY=None
-    )
+    server = start(**foundry, ANTHROPIC_FOUNDRY_API_KEY="offline-dummy-key", ANTHROPIC_API_KEY=None)
     assert_incurable(server.chat(script({"status": 401})), "model_auth", "ANTHROPIC_FOUNDRY_API_KEY")

@@ -11,11 +11,6 @@ from tests.support.offline_model import CALL_COST, TOO_LONG, bash, gate, script,
 TOTAL = {"type": "object", "properties": {"total": {"type": "number"}}}
 
 
-@pytest.fixture
-def replicas(start):
-    return start(), start(ANALYST_WARM_ENGINES=0)
-
-
 def in_a_command(lab, server, **fields):
     exchange = server.ask(script(bash("sleep 81"), text="First."), **fields)
     session_id = exchange.until("session_start")["session_id"]
@@ -24,7 +19,7 @@ def in_a_command(lab, server, **fields):
 
 
 def test_history_has_each_turns_ending_and_place_after_a_restart(lab, start):
-    server = start()
+    server = start(ANALYST_WARM_ENGINES=1)
     exchange, session_id = in_a_command(lab, server)
     assert server.history(session_id).endings == [None]
     server.stop_turn(session_id)
@@ -43,7 +38,7 @@ def test_history_has_each_turns_ending_and_place_after_a_restart(lab, start):
     (before := server.rejoin(session_id)).story()
     server.stop()
 
-    server = start(ANALYST_WARM_ENGINES=0)
+    server = start()
     history = server.history(session_id)
     assert history.endings == [story.ending for story in stories]
     assert [turn["mode"] for turn in history.turns] == ["auto", "auto", "plan", *["auto"] * 3, *["approve"] * 2]
@@ -54,9 +49,9 @@ def test_history_has_each_turns_ending_and_place_after_a_restart(lab, start):
     assert server.rejoin(session_id, after=before.ids[-1]).finish().status == 204
 
 
-def test_another_replica_sees_follows_and_stops_a_turn(lab, replicas):
-    one, other = replicas
-    exchange, session_id = in_a_command(lab, one)
+def test_another_replica_sees_follows_and_stops_a_turn(shared_lab, server, replica):
+    one, other = server, replica
+    exchange, session_id = in_a_command(shared_lab, one)
     assert [each["running"] for each in other.sessions()] == [other.history(session_id).running] == [True]
     assert other.ask("hi", session_id=session_id).finish().refusal() == (409, "session_busy")
     assert other.call("DELETE", f"/sessions/{session_id}").refusal() == (409, "session_busy")
@@ -64,12 +59,12 @@ def test_another_replica_sees_follows_and_stops_a_turn(lab, replicas):
     reader.until("tool_use_start")
     answer, story = other.stop_turn(session_id), exchange.story()
     assert (answer.json(), story.outcome, reader.story().events) == (story.ending, "stopped", story.events)
-    assert one.stop_turn(session_id).refusal() == (409, "not_running") and not lab.processes("sleep 81")
+    assert one.stop_turn(session_id).refusal() == (409, "not_running") and not shared_lab.processes("sleep 81")
 
 
-def test_a_follow_up_on_another_replica_after_a_hang_up_goes_on(lab, replicas):
-    one, other = replicas
-    exchange, session_id = in_a_command(lab, one)
+def test_a_follow_up_on_another_replica_after_a_hang_up_goes_on(shared_lab, server, replica):
+    one, other = server, replica
+    exchange, session_id = in_a_command(shared_lab, one)
     exchange.hang_up()
 
     def follow_up():
@@ -84,22 +79,23 @@ def test_a_follow_up_on_another_replica_after_a_hang_up_goes_on(lab, replicas):
     assert one.history(session_id).outcomes == ["client_left", "complete"]
 
 
-def test_of_requests_at_once_one_follow_up_runs_and_a_key_runs_once(lab, replicas):
-    question = script(bash("echo ran >> runs"))
+def test_of_requests_at_once_one_follow_up_runs_and_a_key_runs_once(server, replica, folder):
+    replicas, question, key = [server, replica], script(bash(f"echo ran >> {folder}/runs")), folder.name
     with ThreadPoolExecutor(4) as clients:
-        stories = list(clients.map(lambda server: server.chat(question, key="key"), replicas * 2))
+        stories = list(clients.map(lambda each: each.chat(question, key=key), replicas * 2))
     assert [story.events for story in stories] == [stories[0].events] * 4
-    assert (lab.workspace / "runs").read_text() == "ran\n"
-    assert replicas[1].ask("Another.", key="key").finish().refusal() == (422, "invalid")
-    follow_ups = [server.ask(script(gate(".go")), session_id=stories[0].session_id) for server in replicas * 2]
+    assert (folder / "runs").read_text() == "ran\n"
+    assert replica.ask("Another.", key=key).finish().refusal() == (422, "invalid")
+    follow_ups = [each.ask(script(gate(folder / ".go")), session_id=stories[0].session_id) for each in replicas * 2]
     assert sorted(each.response.status for each in follow_ups) == [200, 409, 409, 409]
     for each in follow_ups:
         each.hang_up()
+    eventually(lambda: not server.history(stories[0].session_id).running)
 
 
-@pytest.mark.parametrize("sandbox", ["off", "auto"])
-def test_a_killed_servers_work_stops_and_its_turn_is_interrupted(lab, start, sandbox):
-    one, other = start(ANALYST_SANDBOX=sandbox), start(ANALYST_WARM_ENGINES=0)
+@pytest.mark.parametrize("wall_or_none", ["off", "any_wall"], indirect=True)
+def test_a_killed_servers_work_stops_and_its_turn_is_interrupted(lab, start, wall_or_none):
+    one, other = start(ANALYST_SANDBOX=wall_or_none), start()
     question = script(bash("sleep 81"), text="First.")
     exchange = one.ask(question, key="key")
     session_id = exchange.until("session_start")["session_id"]
@@ -117,8 +113,8 @@ def test_a_killed_servers_work_stops_and_its_turn_is_interrupted(lab, start, san
     assert other.chat(script({"recall": True}, text="Next."), session_id=session_id).prose == "First. | Next."
 
 
-def test_a_shutdown_is_not_held_up_by_readers_of_another_replicas_turn(lab, replicas):
-    one, other = replicas
+def test_a_shutdown_is_not_held_up_by_readers_of_another_replicas_turn(lab, start):
+    one, other = start(), start()
     exchange, session_id = in_a_command(lab, one)
     one.process.send_signal(signal.SIGSTOP)
     waiting = [other.send("POST", f"/sessions/{session_id}/stop"), other.rejoin(session_id)]
@@ -131,8 +127,8 @@ def test_a_shutdown_is_not_held_up_by_readers_of_another_replicas_turn(lab, repl
 
 
 def test_a_turn_is_billed_alone_if_another_replicas_engine_leaves_as_its_own_starts(lab, start):
-    old = start()
-    new = start(patch={"translator.Process.start": "waiting_for_a_flag"}, ANALYST_WARM_ENGINES=0)
+    old = start(ANALYST_WARM_ENGINES=1)
+    new = start(patch={"translator.Process.start": "waiting_for_a_flag"})
     session_id = old.chat(script(*[tool("Glob", pattern="none")] * 3)).session_id
     exchange = new.ask(script(), session_id=session_id)
     eventually((lab.root / "starting").exists)

@@ -121,7 +121,7 @@ def test_odd_bytes_and_odd_unicode_pass(server):
 
 
 def test_httpx_on_its_default_timeout_outlasts_a_slow_tool(lab, start):
-    server, text = start(patch={"service.KEEP_ALIVE_SECONDS": 0.05}, ANALYST_WARM_ENGINES=0), ""
+    server, text = start(patch={"service.KEEP_ALIVE_SECONDS": 0.05}), ""
     with httpx.Client(trust_env=False) as client:
         assert client.timeout.read > service.KEEP_ALIVE_SECONDS
         with client.stream("POST", f"{server.url}/chat", json={"message": script(gate(".go"))}) as response:
@@ -148,7 +148,7 @@ def test_refusals_share_one_body_and_never_reach_the_model(server, shared_lab):
 
 def test_a_missing_workspace_is_reported_until_it_is_back(lab, start):
     away = lab.workspace.rename(lab.root / "away")
-    server = start()
+    server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1)
     message = f"Working directory does not exist: {lab.workspace}"
     assert server.chat("hi").events == [{"type": "error", "code": "workspace_missing", "message": message}]
     assert server.ask("hi", stream=False).finish().refusal() == (503, "workspace_missing")

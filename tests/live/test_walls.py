@@ -29,7 +29,14 @@ def test_a_command_finds_no_secret_and_writes_only_in_its_two_folders(lab, start
         put(lab.home / name, "hush-home")
     (lab.home / ".npm/_logs").mkdir(parents=True)
     files = {"ANALYST_TOKEN_FILE": lab.root / "token", "GOOGLE_APPLICATION_CREDENTIALS": lab.root / "cloud.json"}
-    server = start(ANALYST_SANDBOX=wall, DATABASE="hush-database", ANALYST_READABLE=lab.root, **files)
+    server = start(
+        ANALYST_CATALOGUE="true",
+        ANALYST_WARM_ENGINES=1,
+        ANALYST_SANDBOX=wall,
+        DATABASE="hush-database",
+        ANALYST_READABLE=lab.root,
+        **files,
+    )
     server.headers = {"Authorization": "Bearer hush-token"}
     server.chat(script(text="hush-conversation"))
     own_processes = f"/proc/{{self,$PPID,{server.process.pid}}}/environ"
@@ -61,7 +68,7 @@ def test_the_engine_reads_no_file_for_a_plain_command_by_itself(lab, wall):
 
 
 def test_a_command_reaches_no_socket_and_still_runs_in_parallel(lab, start, wall):
-    server = start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+    server = start(ANALYST_SANDBOX=wall)
     with (
         socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp,
         socket.create_server(str(lab.root / "stream"), family=socket.AF_UNIX) as unix_stream,
@@ -94,7 +101,7 @@ def test_a_command_cannot_read_a_concurrent_ones_output(lab, start, wall):
 
 
 def test_nothing_outlives_its_command_or_its_killed_engine(lab, start, wall):
-    server = start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+    server = start(ANALYST_SANDBOX=wall)
     escape = "nohup sleep 71 >/dev/null 2>&1 & (setsid sleep 71 >/dev/null 2>&1 &)"
     exchange = server.ask(script(bash(f"{escape}; until [ -e .go ]; do sleep 0.02; done"), bash(f"{escape}; sleep 72")))
     first = eventually(lambda: len(pids := lab.processes("sleep 71")) == 2 and pids)
@@ -109,7 +116,7 @@ def test_nothing_outlives_its_command_or_its_killed_engine(lab, start, wall):
 def test_a_command_is_first_to_go_and_its_drafts_end_with_its_conversation(lab, start, wall_or_none):
     long_tmpdir = lab.root / ("t" * 60)
     long_tmpdir.mkdir()
-    server = start(ANALYST_SANDBOX=wall_or_none, ANALYST_MAX_CONCURRENCY=1, TMPDIR=long_tmpdir)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=wall_or_none, ANALYST_MAX_CONCURRENCY=1, TMPDIR=long_tmpdir)
     leave = "mkdir -p $TMPDIR/left/deep; chmod 500 $TMPDIR/left; cat /proc/self/oom_score_adj"
     look = bash("ls $TMPDIR | grep -c left; echo $TMPDIR")
     seen = []
@@ -124,7 +131,7 @@ def test_a_command_is_first_to_go_and_its_drafts_end_with_its_conversation(lab, 
 
 
 def test_each_conversation_gets_its_own_copy_of_the_servers_font_cache(lab, start, wall):
-    server = start(ANALYST_SANDBOX=wall)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=wall)
     server.chat(script(bash("mkdir -p $MPLCONFIGDIR; echo planted > $MPLCONFIGDIR/planted")))
     (fonts,) = eventually(lambda: list(lab.root.glob("tmp/analyst-*/fonts")))
     story = server.chat(script(bash(f"touch {fonts}/planted 2>/dev/null; ls $MPLCONFIGDIR")))
@@ -140,7 +147,7 @@ def without_bubblewrap(lab):
 
 @pytest.mark.usefixtures("landlock")
 def test_where_bubblewrap_cannot_run_landlock_stands_in(start, without_bubblewrap):
-    server = start(ANALYST_SANDBOX="on", ANALYST_WARM_ENGINES=0, **without_bubblewrap)
+    server = start(ANALYST_SANDBOX="on", **without_bubblewrap)
     assert server.health()["confinement"] == "landlock"
     assert server.chat(script(python("import sys; print(sys.executable)"))).results == [f"{BIN}/python3"]
 
