@@ -27,7 +27,8 @@ def told(lab):
 
 
 def test_rows_are_saved_and_joined_to_a_file_and_nobody_has_the_password(lab, postgres, wall):
-    put(lab.root / "url", postgres.url() + "\n")
+    if wall == "landlock":  # a file that no setting names would rightly be readable
+        put(lab.root / "url", postgres.url() + "\n")
     given = {"bubblewrap": {"ANALYST_DATABASE_URL": postgres.url()}, "landlock": {"ANALYST_DATABASE_URL_FILE": "url"}}
     server = lab.start(ANALYST_SANDBOX=wall, ANALYST_READABLE=lab.root, ANALYST_WARM_ENGINES=1, **given[wall])
     eventually(lambda: server.health()["idle"])

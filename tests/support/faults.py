@@ -127,9 +127,9 @@ def slowly(scan):
 def frozen_at_birth(connect):
     async def freeze(client):
         connecting = asyncio.ensure_future(connect(client))
-        while not (children := psutil.Process().children()):
+        while not (engines := [each for each in psutil.Process().children() if each.name() == "claude"]):
             await asyncio.sleep(0.001)
-        children[0].suspend()
+        engines[0].suspend()
         await connecting
 
     return freeze
