@@ -97,7 +97,7 @@ def warm_or_cold(request):
 @pytest.fixture
 def start(lab):
     """Starts a service with no warm engine, wall or catalogue, unless asked. Tests signal by files in its workspace."""
-    return lambda **options: lab.start(**QUICK | options)
+    return lambda *flags, **options: lab.start(*flags, **QUICK | options)
 
 
 @functools.cache

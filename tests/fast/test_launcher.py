@@ -1,6 +1,7 @@
 """The wall's launcher by itself, as the engine runs it."""
 
 import errno
+import functools
 import os
 import shlex
 import socket
@@ -15,6 +16,7 @@ from wall.policy import Policy
 
 import translator
 from tests.support.lab import put
+from tests.support.offline import PROJECT
 from translator import KIT, LAUNCHER, Wall
 
 LAUNCH_AFTER = (
@@ -32,13 +34,18 @@ keeper.run(policy, lambda: landlock.start(policy, ["sh", "-c", sys.argv[-1]]))""
 only_landlock = pytest.mark.parametrize("wall", ["landlock"], indirect=True)
 
 
+@functools.cache
+def back_end_of(wall):
+    return Wall.first_that_stands([wall], translator.Bounds(PROJECT / "workspace")).back_end
+
+
 @pytest.fixture
 def confined(tmp_path, wall):
     """Runs a command that may write in work/, and read all of its parent but private/."""
     (tmp_path / "work").mkdir()
     put(tmp_path / "private/key", "hush")
     put(tmp_path / "data", "data")
-    back_end = Wall.first_that_stands([wall], translator.Bounds(tmp_path / "work")).back_end
+    back_end = back_end_of(wall)
 
     def run(command, hide="private", python=(), **more):
         policy = {"write": [tmp_path / "work"], "read": [tmp_path], "hide": [tmp_path / hide], "keep": ["PATH"]} | more

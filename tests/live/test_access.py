@@ -1,7 +1,5 @@
 """Who gets in."""
 
-import subprocess
-
 from tests.support.offline import BIN
 from tests.support.offline_model import bash, script
 
@@ -32,10 +30,8 @@ def test_with_a_token(start):
 
 
 def test_a_public_address_needs_a_token(lab):
-    command = [BIN / "analyst-stream", "--host", "0.0.0.0"]
-    done = subprocess.run(command, env=lab.environment(), capture_output=True, text=True, timeout=60)
-    (line,) = done.stderr.splitlines()
-    assert done.returncode == 1 and "ANALYST_TOKEN" in line and "ANALYST_ALLOW_ANONYMOUS" in line
+    line = lab.refusal_to_start("--host", "0.0.0.0")
+    assert "ANALYST_TOKEN" in line and "ANALYST_ALLOW_ANONYMOUS" in line
 
 
 def test_under_a_root_path_only_the_health_check_is_open(start):

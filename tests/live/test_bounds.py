@@ -36,7 +36,12 @@ def test_a_careless_command_changes_nothing_even_after_a_yes_and_is_told_where_t
 
 def test_the_file_tools_write_only_in_its_folders(lab, wall_or_none):
     before = (lab.workspace / "stores.csv").read_bytes()
-    server = lab.start(ANALYST_SANDBOX=wall_or_none, ANALYST_WRITABLE="team reports/2026", ANALYST_WARM_ENGINES=0)
+    server = lab.start(
+        ANALYST_SANDBOX=wall_or_none,
+        ANALYST_WRITABLE="team reports/2026",
+        ANALYST_CATALOGUE="false",
+        ANALYST_WARM_ENGINES=0,
+    )
     links = (
         "ln -s ../.. ${OUT}/up; ln -s ../../stores.csv ${OUT}/soft; ln stores.csv ${OUT}/hard || ln -s soft ${OUT}/hard"
     )
@@ -54,7 +59,7 @@ def test_the_file_tools_write_only_in_its_folders(lab, wall_or_none):
 
 @pytest.mark.usefixtures("any_wall")
 def test_a_write_that_would_be_refused_is_not_offered_for_approval(lab):
-    server = lab.start(ANALYST_WARM_ENGINES=0)
+    server = lab.start(ANALYST_CATALOGUE="false", ANALYST_WARM_ENGINES=0)
     story = server.chat(script(tool("Write", file_path="ANALYST.md", content="x")), mode="approve")
     assert story.approval is None and "read-only" in story.results[0]
 
@@ -63,7 +68,7 @@ def test_its_folder_is_ready_for_each_call_by_any_path_and_not_left_empty(lab, w
     workspace = lab.workspace.rename(lab.root / "team's work space")
     lab.workspace.symlink_to(workspace)
     put(lab.root / "elsewhere/kept", "kept")
-    server = lab.start(ANALYST_SANDBOX=wall_or_none, ANALYST_WARM_ENGINES=1)
+    server = lab.start(ANALYST_SANDBOX=wall_or_none, ANALYST_CATALOGUE="false", ANALYST_WARM_ENGINES=1)
     session_id = server.chat(script(bash("cd ${OUT}"))).session_id
     own = workspace / "out" / session_id
     assert not own.exists()
@@ -116,7 +121,13 @@ def test_the_agent_reads_only_what_is_on_the_list(lab, wall):
 
 
 def test_drafts_are_private_to_their_conversation(lab, wall):
-    server = lab.start(ANALYST_SANDBOX=wall, ANALYST_READABLE=lab.root, ANALYST_WARM_ENGINES=1)
+    server = lab.start(
+        ANALYST_SANDBOX=wall,
+        ANALYST_READABLE=lab.root,
+        ANALYST_CATALOGUE="false",
+        ANALYST_WARM_ENGINES=1,
+        ANALYST_MAX_CONCURRENCY=1,
+    )
     server.chat(script(bash("echo hush-$((6 * 7)) > $TMPDIR/draft")))
     (draft,) = lab.root.rglob("draft")
     story = server.chat(script(bash(f"cat {draft}; echo x > {draft}"), tool("Read", file_path=str(draft))))
@@ -148,7 +159,8 @@ def test_a_command_that_writes_without_end_fails_and_stops_nobody_else(lab, wall
     volume = lab.root / "volume"
     mount = f"{small_disk(volume, '60m')} && mkdir {volume}/work {volume}/temp"
     places = {"ANALYST_WORKSPACE": volume / "work", "TMPDIR": volume / "temp", "CLAUDE_CONFIG_DIR": volume / "store"}
-    server = lab.start(mount=mount, ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=1, **places)
+    two_engines = {"ANALYST_WARM_ENGINES": 1, "ANALYST_MAX_CONCURRENCY": 1}
+    server = lab.start(mount=mount, ANALYST_SANDBOX=wall, ANALYST_CATALOGUE="false", **two_engines, **places)
     story = server.chat(script(tool("Bash", command=runaway, timeout=20_000)))
     assert re.search("File size limit|half of the disk", story.results[0]) and story.outcome == "complete"
     assert server.chat(script(bash("echo alive > ${OUT}/a; cat ${OUT}/a"))).results == ["alive"]

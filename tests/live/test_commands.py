@@ -50,7 +50,7 @@ def test_uvicorn_serves_it(start):
 def test_the_commands_flags(lab, start):
     version = subprocess.check_output([BIN / "analyst-stream", "--version"], env=lab.environment(), text=True)
     assert version == f"analyst-stream {service.__version__}\n"
-    server = start(command=[BIN / "analyst-stream", "--workspace", "other data"], ANALYST_TOKN="hush")
+    server = start("--workspace", "other data", ANALYST_TOKN="hush")
     assert [line["detail"].split()[0] for line in server.logged("unknown_setting")] == ["ANALYST_TOKN"]
     assert "--workspace" in server.logged("workspace_missing")[0]["detail"] and "hush" not in server.log()
     (lab.root / "other data").mkdir()

@@ -20,10 +20,11 @@ from tests.support.offline import PROJECT, environment, listening, offline_model
 
 def eventually(condition, seconds=20):
     """Wait for something that has to happen. The limit only keeps a failure from hanging."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.01
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(1.25 * pause, 0.1)  # each look takes CPU from what it waits for
     return value
 
 
@@ -110,10 +111,10 @@ class Lab:
         merged = environment(self.home, self.model.port) | ours | variables
         return {name: str(value) for name, value in merged.items() if value is not None}
 
-    def start(self, *, patch=None, command=None, mount=None, **variables):
+    def start(self, *flags, patch=None, command=None, mount=None, **variables):
         """`patch` shortens a wait or plants a fault: see `faults.py`. Only this service sees what `mount` mounts."""
         port, log_path = free_port(), self.root / f"service-{len(self.servers)}.log"
-        env, arguments = self.environment(**variables), ["--port", str(port)]
+        env, arguments = self.environment(**variables), ["--port", str(port), *flags]
         log_path.touch()
         if self._fork and not command:
             order = {"env": env, "cwd": self.root, "log_path": log_path, "patch": patch or {}, "mount": mount}
