@@ -1,6 +1,5 @@
 """Who gets in."""
 
-from tests.support.offline import BIN
 from tests.support.offline_model import bash, script
 
 FRONT_END = "http://localhost:3000"
@@ -35,8 +34,7 @@ def test_a_public_address_needs_a_token(lab):
 
 
 def test_under_a_root_path_only_the_health_check_is_open(start):
-    command = [BIN / "uvicorn", "service:app", "--root-path=/files/analyst"]
-    server = start(command=command, ANALYST_TOKEN="sesame")
+    server = start("--root-path=/files/analyst", patch={"service.main": "by_uvicorns_command"}, ANALYST_TOKEN="sesame")
     assert [server.call("GET", path).status for path in ("/healthz", "/files/healthz", "/")] == [200, 401, 401]
     server.headers = {"Authorization": "Bearer sesame"}
     assert server.call("GET", "/files/stores.csv").body.startswith(b"store_id")

@@ -112,9 +112,11 @@ def test_the_agent_reads_only_what_is_on_the_list(lab, wall):
     searches = [
         ["Grep", {"pattern": "hus.", "output_mode": "content", "path": path}] for path in (".", "inside", ".git")
     ]
-    story = server.chat(
-        script(bash("sh look; true"), {"tools": [*reads, *searches, ["Glob", {"pattern": "**/conf*"}]]})
-    )
+    # The engine must not answer a plain command by itself, outside the wall.
+    lines = [f"{read} {path}" for read in ("cat", "head -1", "grep h") for path in (hidden[3], "inside")]
+    calls = [*reads, *searches, *(["Bash", {"command": line}] for line in lines)]
+    story = server.chat(script(bash("sh look; true"), {"tools": calls}, tool("Glob", pattern="**/conf*")))
+    assert len(story.results) == len(calls) + 2
     assert story.results[0] == "open" and "hush" not in str(lab.model_requests()) and "config" not in story.results[-1]
     server.call("PUT", "/files/new", b" and new")
     assert server.chat(script(bash("sh look; true")), session_id=story.session_id).results == ["open and new"]

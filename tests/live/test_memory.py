@@ -75,21 +75,21 @@ def compact_elsewhere(home, away):
     return session_id
 
 
-@pytest.mark.parametrize("move_on", [approve_elsewhere, compact_elsewhere])
 @pytest.mark.parametrize("signalled", [False, True])
-def test_an_engine_that_the_conversation_left_behind_costs_it_no_turn(lab, start, move_on, signalled):
-    home, away = start(ANALYST_WARM_ENGINES=1), start()
-    session_id = move_on(home, away)
-    say(away, "b", session_id)
-    before = lab.transcripts()[session_id].read_bytes()
-    if signalled:  # the engine of a killed server leaves by itself
+def test_an_engine_that_the_conversation_left_behind_costs_it_no_turn(lab, start, signalled):
+    home, away = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=2), start()
+    sessions = [move_on(home, away) for move_on in (approve_elsewhere, compact_elsewhere)]
+    for session_id in sessions:
+        say(away, "b", session_id)
+    before = {path: path.read_bytes() for path in map(lab.transcripts().get, sessions)}
+    if signalled:  # the engines of a killed server leave by themselves
         engines = home.engines()
         home.stop(signal.SIGKILL)
         eventually(lambda: not engines & set(lab.processes()))
     else:
         home.stop()
-        assert lab.transcripts()[session_id].read_bytes() == before
-    assert say(away, "c", session_id)[1][-2:] == ["b", "c"]
+        assert {path: path.read_bytes() for path in before} == before
+    assert [say(away, "c", session_id)[1][-2:] for session_id in sessions] == [["b", "c"]] * 2
 
 
 def test_a_warm_engines_first_question_has_nothing_before_it_even_after_a_kill(lab, start):

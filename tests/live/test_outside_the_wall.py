@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.support.lab import eventually, put, without_capabilities
+from tests.support.lab import put, without_capabilities
 from tests.support.offline_model import bash, script, tool
 
 SERVE = without_capabilities(sys.executable, "-m", "service")
@@ -35,14 +35,3 @@ def test_a_search_path_into_the_workspace_stops_the_start_unless_there_is_no_wal
     line = lab.refusal_to_start(ANALYST_SANDBOX="auto", **variables)
     assert line.startswith("LD_LIBRARY_PATH leads into the workspace")
     assert start(**variables).health()["problem"] is None
-
-
-def test_the_file_tools_cannot_read_a_running_commands_output(lab, start, wall_or_none):
-    server = start(ANALYST_SANDBOX=wall_or_none)
-    running = server.ask(script(bash("echo hush-$((6 * 7)); touch here; sleep 99")))
-    eventually((lab.workspace / "here").exists)
-    (output,) = [path for path in lab.root.rglob("*.output") if "hush-42" in path.read_text()]
-    read = tool("Read", file_path=str(output))
-    story = server.chat(script(read, tool("Grep", pattern="hush", path=str(output.parent), output_mode="content")))
-    assert len(story.results) == 2 and "hush-42" not in str(story.results)
-    running.hang_up()

@@ -7,7 +7,6 @@ import signal
 import tempfile
 
 import psutil
-import pytest
 
 from tests.support.lab import eventually
 from tests.support.offline_model import bash, script
@@ -61,26 +60,29 @@ def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(l
 
 
 def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start, wall):
-    server, other = (start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=wall) for _ in range(2))
+    server, other = (start(ANALYST_WARM_ENGINES=warm, ANALYST_SANDBOX=wall) for warm in (1, 0))
     first = server.chat(script(bash("touch $TMPDIR/draft")))
     assert other.chat(script(bash("ls $TMPDIR | grep -c draft; true"))).results == ["0"]
     other.stop()
     assert server.chat(script(bash("ls $TMPDIR | grep draft")), session_id=first.session_id).results == ["draft"]
 
 
-@pytest.mark.parametrize("victims", ["analyst-*", "analyst-*/engine-*", "analyst-*/commands-*"])
-def test_a_temp_cleaner_costs_nothing(lab, start, any_wall, victims):
-    server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=any_wall)
+def test_a_temp_cleaner_costs_nothing(lab, start, any_wall):
+    server = start(
+        ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1, ANALYST_SANDBOX=any_wall
+    )
     session_id = server.chat(script()).session_id
-    settled(server, 2)
-    doomed = list((lab.root / "tmp").glob(victims))
-    assert doomed
-    for path in doomed:
-        # Moved first, since a new engine is still making and removing files of its own in there.
-        with tempfile.TemporaryDirectory(dir=lab.root) as trash:
-            shutil.move(path, trash)
-    for continued in (session_id, None):
-        assert server.chat(script(bash("touch $TMPDIR/a && echo fine")), session_id=continued).results == ["fine"]
+    for victims in ("analyst-*", "analyst-*/engine-*", "analyst-*/commands-*"):
+        settled(server, 2)
+        doomed = list((lab.root / "tmp").glob(victims))
+        assert doomed
+        for path in doomed:
+            # Moved first, since a new engine is still making and removing files of its own in there.
+            with tempfile.TemporaryDirectory(dir=lab.root) as trash:
+                shutil.move(path, trash)
+        for continued in (session_id, None):
+            story = server.chat(script(bash("touch $TMPDIR/a && echo fine")), session_id=continued)
+            assert story.results == ["fine"], victims
 
 
 def test_with_no_warm_engines_each_turn_has_its_own(start):

@@ -52,7 +52,7 @@ def test_history_has_each_turns_ending_and_place_after_a_restart(lab, start):
 def test_another_replica_sees_follows_and_stops_a_turn(shared_lab, server, replica):
     one, other = server, replica
     exchange, session_id = in_a_command(shared_lab, one)
-    assert [each["running"] for each in other.sessions()] == [other.history(session_id).running] == [True]
+    assert [each["running"] for each in other.sessions("?limit=1")] == [other.history(session_id).running] == [True]
     assert other.ask("hi", session_id=session_id).finish().refusal() == (409, "session_busy")
     assert other.call("DELETE", f"/sessions/{session_id}").refusal() == (409, "session_busy")
     reader = other.rejoin(session_id)

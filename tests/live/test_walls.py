@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.lab import eventually, put
 from tests.support.offline import API_KEY, BIN
-from tests.support.offline_model import bash, script
+from tests.support.offline_model import bash, script, tool
 
 AT_HOME = (".ssh/id", ".aws/a", ".azure/a", ".gnupg/a", ".config/gcloud/a", ".config/gh/a", ".kube/a", ".netrc")
 
@@ -57,16 +57,6 @@ def test_a_command_finds_no_secret_and_writes_only_in_its_two_folders(lab, start
     assert (server.health()["sandbox"], server.health()["confinement"]) == (True, wall)
 
 
-def test_the_engine_reads_no_file_for_a_plain_command_by_itself(lab, wall):
-    for name in ("outside", "workspace/.env"):
-        put(lab.root / name, "hush\n")
-    (lab.workspace / "link").symlink_to(".env")
-    lines = [f"{read} {path}" for read in ("cat", "head -1", "grep h") for path in (lab.root / "outside", "link")]
-    server = lab.start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
-    story = server.chat(script({"tools": [["Bash", {"command": line}] for line in lines]}))
-    assert len(story.results) == 6 and "hush" not in str(story.results)
-
-
 def test_a_command_reaches_no_socket_and_still_runs_in_parallel(lab, start, wall):
     server = start(ANALYST_SANDBOX=wall)
     with (
@@ -91,12 +81,16 @@ def test_a_command_reaches_no_socket_and_still_runs_in_parallel(lab, start, wall
     assert (story.results[3].split()[0], story.results[4]) == ("unreachable", "[1, 2]")
 
 
-def test_a_command_cannot_read_a_concurrent_ones_output(lab, start, wall):
-    server = start(ANALYST_SANDBOX=wall)
+def test_a_running_commands_output_is_kept_from_the_file_tools_and_from_walled_commands(lab, start, wall_or_none):
+    server = start(ANALYST_SANDBOX=wall_or_none)
     running = server.ask(script(bash("echo hush-$((6 * 7)); touch here; sleep 99")))
     eventually((lab.workspace / "here").exists)
-    assert any("hush-42" in path.read_text() for path in lab.root.rglob("*.output"))
-    assert server.chat(script(bash(f"grep -rs hush-4[2] {lab.root}/tmp | wc -l"))).results == ["0"]
+    (output,) = [path for path in lab.root.rglob("*.output") if "hush-42" in path.read_text()]
+    read = tool("Read", file_path=str(output))
+    grep = tool("Grep", pattern="hush", path=str(output.parent), output_mode="content")
+    *by_tools, by_command = server.chat(script(read, grep, bash(f"grep -rs hush-4[2] {lab.root}/tmp | wc -l"))).results
+    assert len(by_tools) == 2 and "hush-42" not in str(by_tools)
+    assert (by_command == "0") == (wall_or_none != "off")
     running.hang_up()
 
 
@@ -131,7 +125,7 @@ def test_a_command_is_first_to_go_and_its_drafts_end_with_its_conversation(lab, 
 
 
 def test_each_conversation_gets_its_own_copy_of_the_servers_font_cache(lab, start, wall):
-    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=wall)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1, ANALYST_SANDBOX=wall)
     server.chat(script(bash("mkdir -p $MPLCONFIGDIR; echo planted > $MPLCONFIGDIR/planted")))
     (fonts,) = eventually(lambda: list(lab.root.glob("tmp/analyst-*/fonts")))
     story = server.chat(script(bash(f"touch {fonts}/planted 2>/dev/null; ls $MPLCONFIGDIR")))

@@ -9,9 +9,11 @@ import os
 import pkgutil
 import resource
 import signal
+import sys
 from unittest import mock
 
 import psutil
+import uvicorn
 
 import service
 
@@ -168,6 +170,10 @@ def freezing_the_server(send):
             os.kill(os.getpid(), signal.SIGSTOP)
 
     return send_and_freeze
+
+
+def by_uvicorns_command(_):
+    return lambda: uvicorn.main(["service:app", *sys.argv[1:]])
 
 
 def heeding_sighup(main):
