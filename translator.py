@@ -243,6 +243,18 @@ class Failure(Exception):
         self.message = message or ADVICE[code]  # for the client
         self.detail = detail  # for the log only, since it may name the model gateway
 
+    def event(
+        self, session_id: str | None, files: list[str] | None = None, cost: float | None = None
+    ) -> Error:
+        error = Error(type="error", code=self.code, message=self.message)
+        if session_id:
+            error["session_id"] = session_id
+        if files is not None:
+            error["files"] = files
+        if cost is not None:
+            error["total_cost_usd"] = cost
+        return error
+
     @classmethod
     def cannot_store(cls, cause: str) -> Failure:
         """Before a turn has cost anything."""
@@ -284,15 +296,14 @@ class Translation:
         self.approval: Approval | None = None
         self.output: dict[str, Any] | None = None
         self.last_message_id: str | None = None
+        self.schema: dict[str, Any] = {}  # which the output is to fit
+        self.bill = Bill()
         self.made_a_call = False
         self.awaits_a_tool = False
         self._prose = Prose()
         self._retries = Retries()
-        self._bill = Bill()
         self._signs = FailureSigns()
         self._output_calls = OutputCalls()
-        self._schema: dict[str, Any] = {}
-        self._has_schema = False
         self._compacting = False
 
     def feed(self, message: sdk.Message) -> list[Progress]:
@@ -301,17 +312,15 @@ class Translation:
                 self._settle(message)
             case _ if self.decided:
                 pass  # such as the tool refusal that a stopped engine makes up
-            case sdk.SystemMessage(subtype="init"):
-                self._has_schema = OUTPUT_TOOL in message.data.get("tools", [])
-                if not self.has_begun:
-                    return [self._begin(message.data["session_id"])]
+            case sdk.SystemMessage(subtype="init") if not self.has_begun:
+                return [self._begin(message.data["session_id"])]
             case sdk.UserMessage() if not self.has_begun:
                 pass  # it closes an earlier turn's call that had a no
             case sdk.StreamEvent():
                 self._output_calls.note_streamed(message.event)
                 return self._streamed(message.event)
             case sdk.AssistantMessage(error=str(kind)):
-                self._signs.note_error(kind)  # its text is the engine's, not the model's prose
+                self._signs.error_kind = kind  # its text is the engine's, not the model's prose
             case sdk.AssistantMessage(content=[_, *_]):
                 self.last_message_id = message.uuid
                 return [event for block in message.content for event in self._finished(block)]
@@ -322,27 +331,19 @@ class Translation:
             case sdk.SystemMessage(subtype="status"):
                 return self._status(message.data.get("status"))
             case sdk.SystemMessage(subtype="model_refusal_no_fallback"):
-                self._signs.note_refusal()
+                self._signs.advice = DECLINED
             case sdk.RateLimitEvent(rate_limit_info=limit):
-                self._signs.note_login_limit(limit)
+                self._signs.advice = login_limit(limit)
         return []
 
     def feed_stopped(self, message: sdk.Message) -> list[Progress]:
         """From an engine that is being stopped, take only that the turn began, and its cost."""
         match message:
             case sdk.ResultMessage():
-                self._bill.settle(message)
+                self.bill.settle(message)
             case sdk.SystemMessage(subtype="init"):
                 return self.feed(message)
         return []
-
-    def count_from(self, totals: Totals | None) -> None:
-        """Bill this turn only for what is added to those totals."""
-        self._bill = Bill(earlier=totals)
-
-    def expect(self, schema: dict[str, Any] | None) -> None:
-        """The output is to fit that."""
-        self._schema = schema or {}
 
     def take_up(self, session_id: str, call: Approval) -> list[Progress]:
         """Begin with an approved call, whose result the engine sends with no start before it."""
@@ -356,15 +357,16 @@ class Translation:
             self._decide(Failure("model_error", advice, clip(api_error)))
 
     def ending(self, files: list[str], duration_ms: int) -> Ending:
-        if self.failure or not self.session_id or self.cost is None:
+        cost = self.bill.cost
+        if self.failure or not self.session_id or cost is None:
             return self.error(self.failure or Failure("engine_failed"), files)
         complete = Complete(
             type="complete",
             session_id=self.session_id,
             reply=self.reply,
             files=files,
-            usage=self.usage,
-            total_cost_usd=self.cost,
+            usage=self.bill.usage,
+            total_cost_usd=cost,
             duration_ms=duration_ms,
         )
         if self.approval:
@@ -375,13 +377,7 @@ class Translation:
         return complete
 
     def error(self, failure: Failure, files: list[str]) -> Error:
-        error = Error(type="error", code=failure.code, message=failure.message)
-        if self.session_id:
-            error["session_id"] = self.session_id
-            error["files"] = files
-        if self.cost is not None:
-            error["total_cost_usd"] = self.cost
-        return error
+        return failure.event(self.session_id, files if self.has_begun else None, self.bill.cost)
 
     @property
     def has_begun(self) -> bool:
@@ -391,19 +387,6 @@ class Translation:
     @property
     def reply(self) -> str:
         return self._prose.reply()
-
-    @property
-    def cost(self) -> float | None:
-        """None until the engine has given its result."""
-        return self._bill.cost
-
-    @property
-    def usage(self) -> dict[str, int]:
-        return self._bill.usage
-
-    @property
-    def totals(self) -> Totals:
-        return self._bill.totals
 
     def _begin(self, session_id: str) -> SessionStart:
         self.session_id = session_id
@@ -424,13 +407,13 @@ class Translation:
             case {"type": "message_start"}:
                 # If the last call never finished, this is a retry that the engine did not announce.
                 events: list[Progress] = [self._retry()] if self._retries.call_state else []
-                self._retries.call_began()
+                self._retries.call_state = "streaming"
                 return events
             case {"type": "message_delta"}:  # only a call that finishes has one
-                self._retries.call_finished()
+                self._retries.call_state = None
                 self._prose.confirm()
-            case {"type": "message_stop"}:
-                self._retries.stream_closed()
+            case {"type": "message_stop"} if self._retries.call_state:
+                self._retries.call_state = "cut"
         return []
 
     def _finished(self, block: sdk.ContentBlock) -> list[Progress]:
@@ -489,16 +472,16 @@ class Translation:
         return [Compacting(type="compacting")] if self._compacting and not was_compacting else []
 
     def _settle(self, result: sdk.ResultMessage) -> None:
-        self._bill.settle(result)
+        self.bill.settle(result)
         if self.decided:
             return
         if call := result.deferred_tool_use:
             self.approval = approval_of(call.id, call.name, call.input)
         # The subtype is no guide: it is "success" even when the model call failed.
         if result.is_error and not self._replied_as_it_passed_the_budget(result):
-            return self._decide(self._signs.blame(result, has_schema=self._has_schema))
+            return self._decide(self._signs.blame(result, has_schema=bool(self.schema)))
         try:
-            self.output = self._output_calls.made_exact(result.structured_output, self._schema)
+            self.output = self._output_calls.made_exact(result.structured_output, self.schema)
         except DigitsLost:
             return self._decide(Failure("bad_output", DIGITS_LOST))
         self._decide(None)
@@ -510,7 +493,7 @@ class Translation:
             and result.stop_reason == "end_turn"
             and self._prose.step_has_text()
             and not self.awaits_a_tool
-            and not self._has_schema
+            and not self.schema
         )
 
 
@@ -558,16 +541,6 @@ class Retries:
         self._waited_ms = 0
         self._credentials_refused = False
 
-    def call_began(self) -> None:
-        self.call_state = "streaming"
-
-    def call_finished(self) -> None:
-        self.call_state = None
-
-    def stream_closed(self) -> None:
-        if self.call_state:
-            self.call_state = "cut"
-
     def next_attempt(self) -> int:
         self.call_state = None
         self._attempt += 1
@@ -606,22 +579,21 @@ class Totals(NamedTuple):
 class Bill:
     """One turn's share of the running totals."""
 
-    def __init__(self, earlier: Totals | None = None) -> None:
-        self.earlier = earlier
-        self.totals = Totals()
-        self.cost: float | None = None
+    def __init__(self) -> None:
+        self.totals = Totals()  # those before the turn, until it is settled
+        self.cost: float | None = None  # until the engine has given its result
         self.usage = dict.fromkeys(USAGE_COUNTS, 0)
 
     def settle(self, result: sdk.ResultMessage) -> None:
+        if self.cost is not None:
+            return
+        earlier = self.totals
         self.totals = Totals(result.total_cost_usd or 0.0, result.model_usage or {})
-        earlier_cost = self.earlier.cost if self.earlier else 0.0
-        self.cost = max(0.0, round(self.totals.cost - earlier_cost, 10))
+        self.cost = max(0.0, round(self.totals.cost - earlier.cost, 10))
         for name, engine_name in USAGE_COUNTS.items():
-            count = (result.usage or {}).get(name) or 0
-            if self.earlier:  # that count leaves out compaction, which the cost includes
-                growth = self.totals.tokens(engine_name) - self.earlier.tokens(engine_name)
-                count = max(count, growth)
-            self.usage[name] = count
+            # The result's own count leaves out compaction, which the cost includes.
+            growth = self.totals.tokens(engine_name) - earlier.tokens(engine_name)
+            self.usage[name] = max((result.usage or {}).get(name) or 0, growth)
 
 
 def tool_use_start(tool_id: str, name: str, arguments: dict[str, Any]) -> ToolUseStart:
@@ -901,20 +873,11 @@ class FailureSigns:
     """What the engine says of a failure ahead of its result, which alone does not explain it."""
 
     def __init__(self) -> None:
-        self._error_kind = ""
-        self._advice: str | None = None
-
-    def note_error(self, kind: str) -> None:
-        self._error_kind = kind
-
-    def note_refusal(self) -> None:
-        self._advice = DECLINED
-
-    def note_login_limit(self, limit: sdk.RateLimitInfo) -> None:
-        self._advice = login_limit(limit.resets_at) if limit.status == "rejected" else None
+        self.error_kind = ""
+        self.advice: str | None = None
 
     def blame(self, result: sdk.ResultMessage, *, has_schema: bool) -> Failure:
-        kind = self._error_kind
+        kind = self.error_kind
         detail = clip(result.result or "; ".join(result.errors or []))
         if result.subtype in LIMITS:
             return Failure(LIMITS[result.subtype], detail=detail)
@@ -924,7 +887,7 @@ class FailureSigns:
         if refused and has_schema and result.api_error_status == 400:
             message = f"The model API refused output_schema{refused['reason']}"
             return Failure("bad_schema", message, detail)
-        if advice := incurable(f"{result.api_error_status} {kind} {detail}") or self._advice:
+        if advice := incurable(f"{result.api_error_status} {kind} {detail}") or self.advice:
             return Failure("model_error", advice, detail)
         if kind in ("authentication_failed", "cloud_credential_error"):
             return auth_failure(detail)
@@ -950,10 +913,12 @@ def auth_failure(detail: str) -> Failure:
     return Failure("model_auth", CLOUD_AUTH if on_cloud() else None, detail)
 
 
-def login_limit(resets_at: int | None) -> str:
+def login_limit(limit: sdk.RateLimitInfo) -> str | None:
+    if limit.status != "rejected":
+        return None
     until = ""
-    if resets_at:
-        until = f" until {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC"
+    if limit.resets_at:
+        until = f" until {datetime.fromtimestamp(limit.resets_at, UTC):%Y-%m-%d %H:%M} UTC"
     return (
         f"The server's Claude login is at its usage limit{until}. "
         "Give the server an ANTHROPIC_API_KEY."
@@ -1120,7 +1085,9 @@ class CallGuard:
             return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
         if tool_name in PATH_WRITTEN:
             path = str(arguments.get(PATH_WRITTEN[tool_name]))
-            if not self._bounds.allows_writing(self._session_id, path):
+            if not self._bounds.allows_writing(
+                self._session_id, self._temp_folders.for_commands, path
+            ):
                 return verdict("deny", f"That path is read-only. {self._where_to_save()}")
         return None
 
@@ -1199,7 +1166,8 @@ VERSION_MARK = re.compile(
     r"(?:<system-reminder>)?The (?P<topic>[a-z]+), version (?P<version>\w+-?(?P<as_of>[0-9]*)), "
     r"(?P<is_whole>in place)?"
 )
-HEADING = re.compile(r'^("(?:[^"\\\n]|\\.)*").*', re.MULTILINE)  # an entry's name, and first line
+# An entry's first line begins with its quoted name and, for a file, a mark of its ctime.
+HEADING = re.compile(r'^(?P<name>"(?:[^"\\\n]|\\.)*")(?P<mark> #\w+)?.*', re.MULTILINE)
 REPLACING = "These entries replace any of the same name:\n"
 GONE = " is gone from this list."
 MAX_CHANGES_CHARS = 7700
@@ -1229,12 +1197,13 @@ class Heard(NamedTuple):
     """What a conversation has been told on a topic."""
 
     version: str | None = None  # None if the model may not have it now
-    as_of: int = 0  # the newest ctime that it has heard of
+    as_of: int = 0  # the newest ctime that it has heard of, if any
     headings: Mapping[str, str] = {}  # of the entries that it has, by their quoted names
 
     def after(self, mark: re.Match[str]) -> Heard:
         kept = {} if mark["is_whole"] else self.headings
-        return Heard(mark["version"], int(mark["as_of"] or 0), {**kept, **headings_in(mark.string)})
+        as_of = int(mark["as_of"] or 0) or self.as_of
+        return Heard(mark["version"], as_of, {**kept, **headings_in(mark.string)})
 
 
 class Memory(dict[str, Heard]):
@@ -1268,9 +1237,9 @@ def reminders_for(job: Job, orders: str, memory: Memory) -> list[str]:
 
 def news_for(heard: Heard, briefing: Briefing) -> str:
     """Only what has changed, if the model has the rest and that is shorter."""
-    changed = [name for name, ctime in briefing.changed_at.items() if ctime > heard.as_of > 0]
+    changed = changed_inputs(heard, briefing) if heard.as_of else []
     alert = f"These inputs are new or have changed: {listed(changed)}. " if changed else ""
-    if heard.version and briefing.entries:
+    if heard.version and heard.headings and briefing.entries:
         entries = "\n".join(changed_entries(heard, briefing, changed))
         if (alert or entries) and len(entries) <= MAX_CHANGES_CHARS:
             return f"has changed. {alert}{entries and REPLACING}{entries}"
@@ -1278,6 +1247,17 @@ def news_for(heard: Heard, briefing: Briefing) -> str:
             alert = "Some inputs may have been removed or replaced. "
     body = briefing.text or "Withdrawn: do not rely on the earlier one."
     return f"in place of any earlier one. {alert}{body}"
+
+
+def changed_inputs(heard: Heard, briefing: Briefing) -> list[str]:
+    """Those with a later ctime, and those that took the place of others in a renamed folder."""
+    changed = [name for name, ctime in briefing.changed_at.items() if ctime > heard.as_of]
+    for name, entry in briefing.entries.items():
+        now = HEADING.match(entry)
+        then = now and HEADING.match(heard.headings.get(now["name"], ""))
+        if now and then and now["mark"] != then["mark"]:
+            changed.append(name)
+    return list(dict.fromkeys(changed))
 
 
 def changed_entries(heard: Heard, briefing: Briefing, changed: list[str]) -> Iterator[str]:
@@ -1294,7 +1274,7 @@ def changed_entries(heard: Heard, briefing: Briefing, changed: list[str]) -> Ite
 
 
 def headings_in(text: str) -> dict[str, str]:
-    return {heading[1]: heading[0] for heading in HEADING.finditer(text)}
+    return {heading["name"]: heading[0] for heading in HEADING.finditer(text)}
 
 
 def listed(names: list[str]) -> str:
@@ -1675,14 +1655,14 @@ class Engine:
         self._conversation.blank = False
         self._mode = job.mode
         self._context = job.context
-        translation.count_from(self._conversation.totals)
-        translation.expect(job.start_options.schema)
+        translation.bill.totals = self._conversation.totals
+        translation.schema = job.start_options.schema or {}
         # An engine that was idle may have frozen meanwhile, so its session_start is timed.
-        async with stuck_unless(lambda: translation.has_begun or not was_idle):
+        async with time_limit_until(lambda: translation.has_begun or not was_idle):
             await self._send(job, translation)
             await self._relay(job, translation)
-        if translation.cost is not None:  # it has given its result, so it is at rest
-            self._finish_turn(translation, translation.cost)
+        if translation.bill.cost is not None:  # it has given its result, so it is at rest
+            self._finish_turn(translation, translation.bill.cost)
         if translation.failure:
             raise translation.failure
         await self._confirm_stored(translation.last_message_id)
@@ -1757,7 +1737,7 @@ class Engine:
         self._on_last_message = None
         self._guard.end()
         self._turns += 1
-        self._conversation.totals = translation.totals
+        self._conversation.totals = translation.bill.totals
         self._conversation.spent_usd += cost
         self._conversation.ended_on_deferred_call = translation.approval is not None
 
@@ -1778,8 +1758,10 @@ class Engine:
         if not self.blank:
             await asyncio.to_thread(self._prepare_to_resume)
         await self._process.start()
-        if not self.blank and await self._stored_totals() != self._conversation.totals:
-            raise LeftBehind  # nothing says which totals it counts on from
+        if not self.blank:
+            totals = await asyncio.to_thread(self._transcripts.totals, self.session_id)
+            if totals != self._conversation.totals:
+                raise LeftBehind  # nothing says which of the two it counts on from
         self.started = True
 
     def _prepare_to_resume(self) -> None:
@@ -1792,9 +1774,6 @@ class Engine:
             bring_deferred_call_forward(path)
         self._conversation.memory = transcript.memory()
         self._conversation.transcript_size = self._transcripts.size(self.session_id)
-
-    async def _stored_totals(self) -> Totals:
-        return await asyncio.to_thread(self._transcripts.totals, self.session_id)
 
     async def clear(self) -> None:
         """Leave the conversation, which stays on disk, for a new one."""
@@ -1865,7 +1844,7 @@ class Engine:
 
 
 @asynccontextmanager
-async def stuck_unless(has_moved: Callable[[], bool]) -> AsyncIterator[None]:
+async def time_limit_until(has_moved: Callable[[], bool]) -> AsyncIterator[None]:
     """Raise `TimeoutError` in the block if that is still false after `STUCK_SECONDS`.
 
     They are counted in steps, so time for which this server was frozen does not count. A server
@@ -2002,6 +1981,7 @@ def engine_options(
     # The model is told of this path, and Write refuses one that leads through a link.
     workspace = os.path.realpath(config.workspace)
     rules = {TOOL_RULES[tool] for tool in config.tools}
+    rules |= {f"{use}({as_pattern(temp_folders.for_commands)}/**)" for use in ("Read", "Edit")}
     return sdk.ClaudeAgentOptions(
         cwd=workspace,
         model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
@@ -2056,7 +2036,7 @@ def chart_style() -> str:
 def engine_settings(bounds: Bounds, temp_folders: TempFolders) -> dict[str, object]:
     # The file tools may otherwise read every transcript, and a running command's output.
     private = [str(config_dir()), str(temp_folders.for_engine), *bounds.private_in_workspace()]
-    hidden = ["/" + re.sub(r"[][()?\\]", "*", path) for path in private]  # a rule's own signs
+    hidden = list(map(as_pattern, private))
     if not bounds.is_all_writable:
         hidden.append("./.*")
     return {
@@ -2065,6 +2045,10 @@ def engine_settings(bounds: Bounds, temp_folders: TempFolders) -> dict[str, obje
         "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in UNUSED_PLUGINS},
         "permissions": {"deny": [f"Read({path}{part})" for path in hidden for part in ("", "/**")]},
     }
+
+
+def as_pattern(path: str | Path) -> str:
+    return "/" + re.sub(r"[][()?\\]", "*", str(path))  # those are a rule's own signs
 
 
 def on_cloud() -> bool:
@@ -2707,7 +2691,7 @@ class TempFolders:
         self._wall = config.wall
         self._root = config.bounds.temp_root
         self.for_engine = self._root / f"engine-{name}"
-        self._for_commands = self._root / f"commands-{name}"
+        self.for_commands = self._root / f"commands-{name}"
         self._env_file = self.for_engine / "env"  # shell lines that run before each command
         self._policy_file = self.for_engine / "policy"
         self._root_lock: int | None = None
@@ -2721,15 +2705,15 @@ class TempFolders:
     def state_policy(self, session_id: str) -> None:
         """For the commands that start from now on."""
         if self._wall:
-            policy = self._bounds.policy(self._bounds.folders_of(session_id), self._for_commands)
+            policy = self._bounds.policy(self._bounds.folders_of(session_id), self.for_commands)
             self._wall.state(policy, self._policy_file)
 
     async def start_reader(self, command: list[str]) -> asyncio.subprocess.Process:
         """A program of the kit that parses users' files, so it is confined and can change none."""
         if self._wall:
-            self._wall.state(self._bounds.policy([], self._for_commands), self._policy_file)
+            self._wall.state(self._bounds.policy([], self.for_commands), self._policy_file)
             command = self._wall.launching(command, self._policy_file)
-        ours = {"TMPDIR": str(self._for_commands), "PYTHONPATH": str(KIT)}
+        ours = {"TMPDIR": str(self.for_commands), "PYTHONPATH": str(KIT)}
         return await asyncio.create_subprocess_exec(
             *command,
             env=without_relative_paths(plain_variables() | ours),
@@ -2746,7 +2730,7 @@ class TempFolders:
             while not self._hold_root():
                 await asyncio.sleep(START_POLL_SECONDS)
         self.for_engine.mkdir(0o700)
-        self._for_commands.mkdir(0o700)
+        self.for_commands.mkdir(0o700)
         self._env_file.write_text(self._before_each_command())
 
     def _hold_root(self) -> bool:
@@ -2765,7 +2749,7 @@ class TempFolders:
 
     def _before_each_command(self) -> str:
         # Each conversation has a TMPDIR of its own, so that none overwrites another's drafts.
-        exported = {"TMPDIR": str(self._for_commands), **relative_search_paths()}
+        exported = {"TMPDIR": str(self.for_commands), **relative_search_paths()}
         for_the_kit = {
             "kit": str(KIT),
             "fonts": str(FontCache.folder_in(self._root)),
@@ -2776,23 +2760,23 @@ class TempFolders:
         return "".join(lines) + '. "$kit/before_command.sh"\n'
 
     def has_font_cache(self) -> bool:
-        return os.path.exists(self._for_commands / "matplotlib")
+        return os.path.exists(self.for_commands / "matplotlib")
 
     async def empty_for_commands(self) -> None:
         """So that what one conversation's commands left does not reach the next."""
         with suppress(OSError):
-            self._for_commands.rmdir()  # most conversations leave nothing, and need no thread
-        if os.path.lexists(self._for_commands):
-            await asyncio.to_thread(remove_tree, self._for_commands)
-        self._for_commands.mkdir(0o700)
+            self.for_commands.rmdir()  # most conversations leave nothing, and need no thread
+        if os.path.lexists(self.for_commands):
+            await asyncio.to_thread(remove_tree, self.for_commands)
+        self.for_commands.mkdir(0o700)
 
     def intact(self) -> bool:
         """An engine outlives a temp cleaner, and then fails every command."""
-        return os.path.exists(self._for_commands) and os.path.exists(self._env_file)
+        return os.path.exists(self.for_commands) and os.path.exists(self._env_file)
 
     def remove(self) -> None:
         remove_tree(self.for_engine)
-        remove_tree(self._for_commands)
+        remove_tree(self.for_commands)
         if self._root_lock is not None:
             os.close(self._root_lock)
 
@@ -2860,6 +2844,8 @@ def remove_tree(path: Path) -> None:
 
 RESULTS = "out"  # in the workspace, with a folder for each conversation
 DRAFT = re.compile(r"\.upload-[0-9a-f]+")  # a file that the server has yet to finish
+# Each hidden name slows every command. These are Grep's list, a Mac's notes on files, and drafts.
+NO_SECRET = re.compile(rf"\.ignore|\.DS_Store|\._.*|{DRAFT.pattern}")
 # A confined command sees these variables of ours and no others, since a secret can have any name.
 PLAIN_VARIABLES = (
     "PATH", "HOME", "USER", "LOGNAME", "SHELL", "PWD", "TERM", "TMPDIR", "TZ", "LANG", "LC_*",
@@ -2878,6 +2864,7 @@ CREDENTIALS_AT_HOME = (
     ".claude", ".claude.json", ".netrc", ".git-credentials", ".pgpass", ".npmrc", ".pypirc",
     ".docker", ".kube", ".config/gh", ".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud",
 )  # fmt: skip
+IN_A_VIRTUAL_ENVIRONMENT = ("bin", "lib", "lib64", "share", "pyvenv.cfg")  # not a .env beside them
 FONTS_AT_HOME = (".fonts", ".local/share/fonts", ".config/fontconfig", "Library/Fonts")
 Policy = dict[str, list[str]]  # as analyst_kit/wall/policy.py describes it
 
@@ -2912,10 +2899,10 @@ class Bounds:
             text += f" If asked to, you may also write in {json.dumps(self.writable)}."
         return f"{text} Save files there, and drafts in $TMPDIR. All else is read-only."
 
-    def allows_writing(self, session_id: str, path: str) -> bool:
+    def allows_writing(self, session_id: str, own_temp: Path, path: str) -> bool:
         """To a file tool. The engine takes `..` away before the kernel follows a link."""
         workspace = Path(os.path.realpath(self.workspace))
-        folders = [workspace / folder for folder in self.folders_of(session_id)]
+        folders = [own_temp, *(workspace / folder for folder in self.folders_of(session_id))]
         given = workspace / path.strip()
         try:
             readings = [Path(os.path.realpath(each)) for each in (given, os.path.normpath(given))]
@@ -2943,11 +2930,11 @@ class Bounds:
         return [path for path in paths if is_in(path, [workspace])]
 
     def _dotted_paths(self, workspace: Path) -> list[str]:
-        """Less .ignore, which is for Grep, and links, which open nothing by themselves."""
+        """Less links, which open nothing by themselves."""
         if self.is_all_writable or not workspace.is_dir():
             return []
-        names = {name for name in os.listdir(workspace) if name[0] == "."} - {".ignore"}
-        paths = [workspace / name for name in names if not DRAFT.fullmatch(name)]
+        names = (name for name in os.listdir(workspace) if name[0] == ".")
+        paths = [workspace / name for name in names if not NO_SECRET.fullmatch(name)]
         return [str(path) for path in paths if not path.is_symlink()]
 
     @cached_property
@@ -2968,8 +2955,9 @@ def programs_and_libraries() -> list[str]:
     paths += [*entries_of("PYTHONPATH"), *entries_of("LD_LIBRARY_PATH")]
     # The folder that the server starts in often has a .env.
     paths = [path for path in paths if not any(is_in(f, [path]) for f in (*personal, "."))]
-    prefixes = {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}
-    python = [sys.executable, *prefixes, site.getusersitepackages()]
+    python = [sys.executable, site.getusersitepackages()]
+    python += {sys.base_prefix} - {"/usr", "/usr/local"}
+    python += [os.path.join(sys.prefix, name) for name in IN_A_VIRTUAL_ENVIRONMENT]
     return [*python, *filter(os.path.isabs, paths)]
 
 
@@ -2985,7 +2973,10 @@ def is_in(path: str, folders: Iterable[str | Path]) -> bool:
 
 
 def has_another_name(path: Path) -> bool:
-    return os.path.isfile(path) and path.stat().st_nlink > 1
+    with suppress(OSError):
+        status = path.lstat()
+        return stat.S_ISREG(status.st_mode) and status.st_nlink > 1
+    return False
 
 
 def plain_variables() -> dict[str, str]:
@@ -3062,7 +3053,7 @@ class Wall(NamedTuple):
 
 # --- Outside the wall ---
 # The server, the engine and their helpers have no wall, so they must run, import or obey nothing
-# that a command can write. docs/security.md lists what they use.
+# that a command or an upload can write. docs/security.md lists what they use.
 
 SHELL = KIT / "shell" / "bash"  # the engine takes only a shell that has this name
 # Each names files or folders that a program outside the wall loads code or trust from.
@@ -3077,7 +3068,7 @@ MOST_LINKS = 40  # the kernel follows no more
 
 
 def way_round_the_wall(workspace: Path) -> str | None:
-    """What the server itself loads from where commands write.
+    """What the server itself loads from the workspace.
 
     Keeping it from the engine would not do: the server's next start would still load it.
     """

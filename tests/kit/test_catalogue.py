@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -22,6 +23,7 @@ from analyst_kit.describe.wording import LONGEST_HEADER, quoted
 from tests.kit.test_describe import KIT, pdf_of
 
 LEFT_OUT = "There is more than fits here: some files or lines are left out."
+MARK = re.compile('" #[0-9a-f]{5}(?= )')  # of a file's ctime, so it differs at each run of a test
 AWKWARD = 'a <"\\\n\0\x7f\x85\xa0é\u2028\u202e\ufeff😀\U000e0041'
 
 
@@ -74,7 +76,8 @@ def catalogue(tmp_path, workspace):
             assert len(text) <= 7700 and "<" not in text and str(tmp_path) not in text
             assert all(line.isprintable() for line in lines) and all(line[0] in '" ' for line in lines[:-1])
             assert all(entry.startswith(quoted(path)) and len(entry) <= 2500 for path, entry in each["entries"].items())
-        return Run(first["stamps"], [each["text"] for each in later], later[-1]["entries"])
+        entries = {path: MARK.sub('"', entry) for path, entry in later[-1]["entries"].items()}
+        return Run(first["stamps"], [MARK.sub('"', each["text"]) for each in later], entries)
 
     return run
 
@@ -185,6 +188,30 @@ def test_no_secret_is_offered_in_any_format(workspace, put, catalogue):
     for name in (*with_names, "staff.xlsx", "keys.parquet", "app.db"):
         outline = run.entries[name].partition("\n")[2]
         assert WITHHELD in outline and ("shop" in outline or "name" in outline), outline
+
+
+def test_a_files_name_tells_of_a_secret_as_a_columns_does(workspace, put, catalogue):
+    pairs = "me,hush\nyou,hush\nal,hush\nbo,hush\n"
+    put(dict.fromkeys(["logins.csv", "logins.txt", "passwords.txt", "passwords.csv", "shop_keys_2026.csv"], pairs))
+    put({"credentials.tsv": pairs.replace(",", "\t"), "login.csv": "me,hush\n"})
+    put(dict.fromkeys(["secrets.json", "logins.json"], '[{"me": "hush"}]'))
+    save_book(workspace / "logins.xlsx", Sheet=[["me", "hush"], ["you", "hush"]])
+    with closing(sqlite3.connect(workspace / "passwords.db")) as database:
+        database.executescript("create table t (a, b); insert into t values ('me', 'hush')")
+    put({"key_figures.csv": "shop,paid\nshown,1\n", "web_logins.csv": "user,day,country\nhush,1,FR\n"})
+    entries = catalogue().entries
+    assert [name for name, entry in entries.items() if "hush" in entry] == []
+    assert "shown" in entries["key_figures.csv"] and "user,day,country" in entries["web_logins.csv"]
+
+
+def test_a_secret_may_be_a_number(workspace, put, catalogue):
+    names = ["pass", "pin", "PINs", "userpin", "door_pass"]
+    put({f"{in_letters(number)}.csv": f"user,{name}\nme,4821\n" for number, name in enumerate(names)})
+    save_book(workspace / "staff.xlsx", Staff=[["user", "Pass"], ["me", 4821]])
+    put({"exams.csv": "class,pass,pass_rate\nshown,1,0.9312\n"})
+    entries = catalogue().entries
+    assert [name for name, entry in entries.items() if "4821" in entry] == []
+    assert "shown" in entries["exams.csv"]
 
 
 def test_a_series_is_one_entry_and_members_with_another_header_are_shown(put, catalogue):
