@@ -9,12 +9,14 @@ import pytest
 
 from tests.support.manual import example, program
 
+pytestmark = pytest.mark.extended
+
 PAGE = "docs/using.md"
 WEEKLY = "Make a report again each week"
 
 
 @pytest.fixture
-def paste(lab, tmp_path):
+def paste(lab, tmp_path, any_wall):
     program("curl"), program("jq")
     server = lab.start(ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=1)
     shutil.copy(lab.workspace / "sales.csv", tmp_path)

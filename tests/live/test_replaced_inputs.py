@@ -4,10 +4,13 @@ import json
 import os
 import sys
 
+import pytest
+
 from tests.support.lab import put
 from tests.support.offline_model import bash, script
 
 
+@pytest.mark.usefixtures("any_wall")
 def test_a_folder_that_is_swapped_for_an_older_one_has_its_files_named(lab):
     for folder, figure in (("staged", 2), ("data", 1)):
         put(lab.workspace / folder / "q.csv", "a,b\n" * 9 + f"{figure},1\n")
@@ -20,6 +23,7 @@ def test_a_folder_that_is_swapped_for_an_older_one_has_its_files_named(lab):
     assert 'have changed: "data/q.csv".' in news and '"staged/q.csv" is gone' in news
 
 
+@pytest.mark.usefixtures("any_wall")
 def test_a_change_is_still_named_after_a_catalogue_that_failed(lab):
     working = lab.start(ANALYST_WARM_ENGINES=0)
     failing = lab.start(ANALYST_WARM_ENGINES=0, patch={"service.CATALOGUE_PROGRAM": ["false"]})
