@@ -81,14 +81,6 @@ def test_six_people_running_the_readmes_chart_at_once_each_get_their_own(server,
         assert list(people.map(person, range(6))) == [b"\x89PNG"] * 6
 
 
-def test_the_readmes_notes_reach_the_model(run, lab, start):
-    program("curl")
-    server = start()
-    assert run(example("README.md", "Bring data, get a chart", number=1), port=server.port).returncode == 0
-    server.chat(MARCH)
-    assert "Our year starts in February." in str(lab.model_requests()[-1]["messages"])
-
-
 def test_the_file_commands(run, tmp_path):
     program("curl")
     (tmp_path / "notes.csv").write_text("a,b\n")

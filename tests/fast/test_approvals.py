@@ -39,7 +39,7 @@ async def test_a_yes_gets_no_receipt_if_its_turn_cannot_run(transcripts, tmp_pat
 
 def guard_in_a_turn(said, before_change=None):
     job = Job(None, SESSION, said, "auto", DEFAULT_START, {}, Mock(), before_change or AsyncMock())
-    guard = CallGuard(job, Bounds(Path()), Mock())
+    guard = CallGuard(job, Bounds(Path()), Mock(for_commands=Path("/drafts")))
     guard.begin(job, SESSION)
     return guard
 

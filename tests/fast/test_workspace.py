@@ -78,7 +78,7 @@ async def test_a_turn_looks_only_where_it_may_write(tmp_path, monkeypatch):
     (tmp_path / "linked").symlink_to("inputs")
     monkeypatch.setattr("os.scandir", scandir := Mock(wraps=os.scandir))
     await artifacts_of(Workspace(tmp_path), [], writable="team/reports:linked").begin("id")
-    assert [call.args[0] for call in scandir.call_args_list] == [tmp_path / "out/id", tmp_path / "team/reports"]
+    assert {Path(call.args[0]) for call in scandir.call_args_list} == {tmp_path / "out/id", tmp_path / "team/reports"}
 
 
 @pytest.mark.anyio
