@@ -1,8 +1,5 @@
 """Who gets in."""
 
-import subprocess
-
-from tests.support.offline import BIN
 from tests.support.offline_model import bash, script
 
 FRONT_END = "http://localhost:3000"
@@ -17,7 +14,7 @@ def test_the_rules_cover_every_route_but_the_health_check(server):
 
 
 def test_with_a_token(start):
-    server = start(ANALYST_TOKEN="open-sesame", ANALYST_WARM_ENGINES=0)
+    server = start(ANALYST_TOKEN="open-sesame")
     asks = {
         "Origin": FRONT_END,
         "Access-Control-Request-Method": "PUT",
@@ -32,15 +29,12 @@ def test_with_a_token(start):
 
 
 def test_a_public_address_needs_a_token(lab):
-    command = [BIN / "analyst-stream", "--host", "0.0.0.0"]
-    done = subprocess.run(command, env=lab.environment(), capture_output=True, text=True, timeout=60)
-    (line,) = done.stderr.splitlines()
-    assert done.returncode == 1 and "ANALYST_TOKEN" in line and "ANALYST_ALLOW_ANONYMOUS" in line
+    line = lab.refusal_to_start("--host", "0.0.0.0")
+    assert "ANALYST_TOKEN" in line and "ANALYST_ALLOW_ANONYMOUS" in line
 
 
 def test_under_a_root_path_only_the_health_check_is_open(start):
-    command = [BIN / "uvicorn", "service:app", "--root-path=/files/analyst"]
-    server = start(command=command, ANALYST_TOKEN="sesame", ANALYST_WARM_ENGINES=0)
+    server = start("--root-path=/files/analyst", patch={"service.main": "by_uvicorns_command"}, ANALYST_TOKEN="sesame")
     assert [server.call("GET", path).status for path in ("/healthz", "/files/healthz", "/")] == [200, 401, 401]
     server.headers = {"Authorization": "Bearer sesame"}
     assert server.call("GET", "/files/stores.csv").body.startswith(b"store_id")

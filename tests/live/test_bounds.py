@@ -2,11 +2,10 @@
 
 import os
 import re
-import sys
 
 import pytest
 
-from tests.support.lab import eventually, in_private_mounts, put
+from tests.support.lab import eventually, put, small_disk
 from tests.support.offline import BIN, PROJECT
 from tests.support.offline_model import bash, script, tool
 
@@ -37,7 +36,12 @@ def test_a_careless_command_changes_nothing_even_after_a_yes_and_is_told_where_t
 
 def test_the_file_tools_write_only_in_its_folders(lab, wall_or_none):
     before = (lab.workspace / "stores.csv").read_bytes()
-    server = lab.start(ANALYST_SANDBOX=wall_or_none, ANALYST_WRITABLE="team reports/2026", ANALYST_WARM_ENGINES=0)
+    server = lab.start(
+        ANALYST_SANDBOX=wall_or_none,
+        ANALYST_WRITABLE="team reports/2026",
+        ANALYST_CATALOGUE="false",
+        ANALYST_WARM_ENGINES=0,
+    )
     links = (
         "ln -s ../.. ${OUT}/up; ln -s ../../stores.csv ${OUT}/soft; ln stores.csv ${OUT}/hard || ln -s soft ${OUT}/hard"
     )
@@ -53,8 +57,9 @@ def test_the_file_tools_write_only_in_its_folders(lab, wall_or_none):
     assert (lab.workspace / "stores.csv").read_bytes() == before
 
 
+@pytest.mark.usefixtures("any_wall")
 def test_a_write_that_would_be_refused_is_not_offered_for_approval(lab):
-    server = lab.start(ANALYST_WARM_ENGINES=0)
+    server = lab.start(ANALYST_CATALOGUE="false", ANALYST_WARM_ENGINES=0)
     story = server.chat(script(tool("Write", file_path="ANALYST.md", content="x")), mode="approve")
     assert story.approval is None and "read-only" in story.results[0]
 
@@ -63,7 +68,7 @@ def test_its_folder_is_ready_for_each_call_by_any_path_and_not_left_empty(lab, w
     workspace = lab.workspace.rename(lab.root / "team's work space")
     lab.workspace.symlink_to(workspace)
     put(lab.root / "elsewhere/kept", "kept")
-    server = lab.start(ANALYST_SANDBOX=wall_or_none, ANALYST_WARM_ENGINES=1)
+    server = lab.start(ANALYST_SANDBOX=wall_or_none, ANALYST_CATALOGUE="false", ANALYST_WARM_ENGINES=1)
     session_id = server.chat(script(bash("cd ${OUT}"))).session_id
     own = workspace / "out" / session_id
     assert not own.exists()
@@ -107,30 +112,38 @@ def test_the_agent_reads_only_what_is_on_the_list(lab, wall):
     searches = [
         ["Grep", {"pattern": "hus.", "output_mode": "content", "path": path}] for path in (".", "inside", ".git")
     ]
-    story = server.chat(
-        script(bash("sh look; true"), {"tools": [*reads, *searches, ["Glob", {"pattern": "**/conf*"}]]})
-    )
+    # The engine must not answer a plain command by itself, outside the wall.
+    lines = [f"{read} {path}" for read in ("cat", "head -1", "grep h") for path in (hidden[3], "inside")]
+    calls = [*reads, *searches, *(["Bash", {"command": line}] for line in lines)]
+    story = server.chat(script(bash("sh look; true"), {"tools": calls}, tool("Glob", pattern="**/conf*")))
+    assert len(story.results) == len(calls) + 2
     assert story.results[0] == "open" and "hush" not in str(lab.model_requests()) and "config" not in story.results[-1]
     server.call("PUT", "/files/new", b" and new")
     assert server.chat(script(bash("sh look; true")), session_id=story.session_id).results == ["open and new"]
 
 
 def test_drafts_are_private_to_their_conversation(lab, wall):
-    server = lab.start(ANALYST_SANDBOX=wall, ANALYST_READABLE=lab.root, ANALYST_WARM_ENGINES=1)
+    server = lab.start(
+        ANALYST_SANDBOX=wall,
+        ANALYST_READABLE=lab.root,
+        ANALYST_CATALOGUE="false",
+        ANALYST_WARM_ENGINES=1,
+        ANALYST_MAX_CONCURRENCY=1,
+    )
     server.chat(script(bash("echo hush-$((6 * 7)) > $TMPDIR/draft")))
     (draft,) = lab.root.rglob("draft")
     story = server.chat(script(bash(f"cat {draft}; echo x > {draft}"), tool("Read", file_path=str(draft))))
     assert "hush-42" not in str(story.results) and draft.read_text() == "hush-42\n"
 
 
+@pytest.mark.usefixtures("mounts")
 def test_a_workspace_that_cannot_be_written_still_answers(lab, wall):
-    private = in_private_mounts(f"mount --bind -o ro {lab.workspace} {lab.workspace}") or pytest.skip("no mounts")
-    server = lab.start(
-        command=[*private, sys.executable, "-m", "service"], ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0
-    )
+    mount = f"mount --bind -o ro {lab.workspace} {lab.workspace}"
+    server = lab.start(mount=mount, ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
     assert server.chat(script(bash("head -c 8 stores.csv"))).results == ["store_id"]
 
 
+@pytest.mark.usefixtures("any_wall")
 def test_a_writable_folder_must_be_a_plain_one_of_the_workspace(lab):
     for bad in ("..", "a/../..", "/tmp", "reports:.git"):
         assert lab.refusal_to_start(ANALYST_WRITABLE=bad).startswith("ANALYST_WRITABLE")
@@ -138,6 +151,7 @@ def test_a_writable_folder_must_be_a_plain_one_of_the_workspace(lab):
     assert lab.start(ANALYST_WRITABLE="linked:plain", ANALYST_WARM_ENGINES=0).logged("writable_link")
 
 
+@pytest.mark.usefixtures("mounts")
 @pytest.mark.parametrize(
     "runaway",
     ["yes > $TMPDIR/big", "yes > ${OUT}/big", "cd ${OUT}; for ((n=0;;n++)); do head -c 99999 /dev/zero > $n; done"],
@@ -145,12 +159,10 @@ def test_a_writable_folder_must_be_a_plain_one_of_the_workspace(lab):
 )
 def test_a_command_that_writes_without_end_fails_and_stops_nobody_else(lab, wall, runaway):
     volume = lab.root / "volume"
-    volume.mkdir()
-    command = lab.after_mount(f"mount -t tmpfs -o size=60m none {volume} && mkdir {volume}/work {volume}/temp")
+    mount = f"{small_disk(volume, '60m')} && mkdir {volume}/work {volume}/temp"
     places = {"ANALYST_WORKSPACE": volume / "work", "TMPDIR": volume / "temp", "CLAUDE_CONFIG_DIR": volume / "store"}
-    server = lab.start(
-        command=command or pytest.skip("no mounts"), ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=1, **places
-    )
+    two_engines = {"ANALYST_WARM_ENGINES": 1, "ANALYST_MAX_CONCURRENCY": 1}
+    server = lab.start(mount=mount, ANALYST_SANDBOX=wall, ANALYST_CATALOGUE="false", **two_engines, **places)
     story = server.chat(script(tool("Bash", command=runaway, timeout=20_000)))
     assert re.search("File size limit|half of the disk", story.results[0]) and story.outcome == "complete"
     assert server.chat(script(bash("echo alive > ${OUT}/a; cat ${OUT}/a"))).results == ["alive"]

@@ -27,7 +27,8 @@ def told(lab):
 
 
 def test_rows_are_saved_and_joined_to_a_file_and_nobody_has_the_password(lab, postgres, wall):
-    put(lab.root / "url", postgres.url() + "\n")
+    if wall == "landlock":  # a file that no setting names would rightly be readable
+        put(lab.root / "url", postgres.url() + "\n")
     given = {"bubblewrap": {"ANALYST_DATABASE_URL": postgres.url()}, "landlock": {"ANALYST_DATABASE_URL_FILE": "url"}}
     server = lab.start(ANALYST_SANDBOX=wall, ANALYST_READABLE=lab.root, ANALYST_WARM_ENGINES=1, **given[wall])
     eventually(lambda: server.health()["idle"])
@@ -47,6 +48,7 @@ def test_rows_are_saved_and_joined_to_a_file_and_nobody_has_the_password(lab, po
     assert PASSWORD not in str([engines, stored, told(lab), server.log()]) and not server.logged("unknown_setting")
 
 
+@pytest.mark.usefixtures("any_wall")
 def test_a_save_that_fails_loses_nothing_and_follows_no_link(lab, postgres):
     server = lab.start(ANALYST_DATABASE_URL=postgres.url(), ANALYST_WARM_ENGINES=0, ANALYST_CATALOGUE="false")
     before = (lab.workspace / "stores.csv").read_bytes()
@@ -98,7 +100,9 @@ def test_a_database_that_is_down_stops_nothing_else_and_a_change_is_told_alone(l
     postgres.stop()
     try:
         patch = {"service.SCHEMA_HOLDS_SECONDS": 0, "service.SCHEMA_WAIT_SECONDS": 20}
-        server = start(ANALYST_DATABASE_URL=postgres.url(), patch=patch)
+        server = start(
+            ANALYST_WARM_ENGINES=1, ANALYST_CATALOGUE="true", ANALYST_DATABASE_URL=postgres.url(), patch=patch
+        )
         story = server.chat(script(query("select 1")))
         assert "it is down" in story.results[0] and server.health()["problem"] is None
         assert len(server.logged("database_unreachable")) == 1

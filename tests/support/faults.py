@@ -9,9 +9,11 @@ import os
 import pkgutil
 import resource
 import signal
+import sys
 from unittest import mock
 
 import psutil
+import uvicorn
 
 import service
 
@@ -127,9 +129,9 @@ def slowly(scan):
 def frozen_at_birth(connect):
     async def freeze(client):
         connecting = asyncio.ensure_future(connect(client))
-        while not (children := psutil.Process().children()):
+        while not (engines := [each for each in psutil.Process().children() if each.name() == "claude"]):
             await asyncio.sleep(0.001)
-        children[0].suspend()
+        engines[0].suspend()
         await connecting
 
     return freeze
@@ -168,6 +170,10 @@ def freezing_the_server(send):
             os.kill(os.getpid(), signal.SIGSTOP)
 
     return send_and_freeze
+
+
+def by_uvicorns_command(_):
+    return lambda: uvicorn.main(["service:app", *sys.argv[1:]])
 
 
 def heeding_sighup(main):
