@@ -66,3 +66,16 @@ def test_a_format_4_conversation_is_told_afresh_once(lab, start):
         server.chat(script({"text": "Fine."}), session_id=session_id)
     told = str(lab.model_requests()[-1]["messages"])
     assert (told.count("starts in February"), told.count("The catalogue, version")) == (2, 2)
+
+
+def test_a_format_5_conversation_goes_on_from_its_pending_query_and_knows_which_inputs_it_heard_of(
+    lab, start, postgres
+):
+    session_id = plant(lab.root, "format5.jsonl").stem
+    server = start(ANALYST_CATALOGUE="true", ANALYST_DATABASE_URL=postgres.url())
+    history = server.history(session_id)
+    assert (history.questions, history.outcomes) == (["Hello.", "Count the tills."], ["complete"] * 2)
+    assert history.approval["tool_name"] == "Query"
+    story = server.ask(None, session_id=session_id, approve=history.approval["approval_id"]).story()
+    told = str(lab.model_requests()[-1]["messages"])
+    assert "1000" in story.results[0] and '"b.csv" is gone' in told and "Hello." in told and "/clear" not in told

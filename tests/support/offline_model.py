@@ -18,6 +18,7 @@ $OUT in a script is the folder that the model was last told of. As on the real A
 that is asked for, and Bedrock's route takes only a mapped model name (and then denies access).
 A request that breaks one of `api_rules` is refused, and GET /refusals gives the message of every such refusal.
 
+GET /heard/TAG gives the tags of all prompts in the latest request that ended on that one.
 GET /requests gives the latest request bodies. POST /scripts takes {words: steps} for prompts that cannot carry one.
 Standard library only: it also runs inside the image.
 """
@@ -54,6 +55,11 @@ SPEND_LIMIT = {"status": 429, "says": "Usage is paused.", "details": {"error_cod
 
 def script(*steps, text="A question."):
     return f"{text} {MARK}{json.dumps(steps)} {uuid.uuid4().hex[:8]}"
+
+
+def tag_of(prompt):
+    """What tells one of `script`'s from any other."""
+    return prompt.strip()[-8:]
 
 
 def tool(name, **arguments):
@@ -98,12 +104,14 @@ class Model(ThreadingHTTPServer):
         self.refusals = []
         self.tries = Counter()
         self.counted = []
+        self.heard = {}
         self.scripts = {}
 
     def step_for(self, request):
         conversation = read_conversation(request)
         prompts, results, prompt = conversation.prompts, conversation.results, conversation.prompts[-1]
         if MARK in prompt:
+            self.heard[tag_of(prompt)] = list(map(tag_of, prompts))
             steps, _ = json.JSONDecoder().raw_decode(prompt.rpartition(MARK)[2].replace("$OUT", conversation.folder))
         elif "<summary>" in prompt:
             return {"text": "<summary>Earlier questions.</summary>"}
@@ -185,6 +193,8 @@ class Exchange(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/counts":
             return self.answer(200, Counter(list(self.server.counted)))
+        if self.path.startswith("/heard/"):
+            return self.answer(200, self.server.heard.get(self.path.removeprefix("/heard/"), []))
         if self.path == "/refusals":
             return self.answer(200, list(self.server.refusals))
         self.answer(200, [json.loads(raw) for raw in list(self.server.requests)] if self.path == "/requests" else {})

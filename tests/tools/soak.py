@@ -1,7 +1,7 @@
 """`make soak`: a seeded mix of turns, readers, approvals and faults, on two replicas that are killed and frozen.
 
-Every turn has one ending, the record agrees with what its client saw, no key pays twice, no call runs twice or without
-its yes, and nothing leaks.
+Every turn has one ending, the record agrees with what its client saw, the model hears every earlier question, no key
+pays twice, no call runs twice or without its yes, and nothing leaks.
 """
 
 import argparse
@@ -31,6 +31,7 @@ def check_histories(soak):
         history = soak.front.history(session_id)
         assert question in history.questions and prose in history.prose, (session_id, question)
     print(f"{len(soak.completed)} completed turns are in their histories")
+    print(f"in {soak.follow_ups_checked} follow-ups the model was sent every earlier question")
 
 
 def check_the_record(soak):

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.support.offline_model import CALL_COST, SPEND_LIMIT, TOO_LONG, bash, model_calls, script, tool
+from tests.support.offline_model import CALL_COST, SPEND_LIMIT, TOO_LONG, bash, model_calls, script, tag_of, tool
 from tests.tools.replicas import Cut
 
 RESTARTS_UNTIL = 0.8  # of the run, so that the last servers live long enough to show a leak
@@ -39,6 +39,7 @@ TURNS = {
 # The weights of the methods of Soak that are more than one request.
 ACTS = {"detach": 16, "retry": 8, "stop": 4, "hang_up": 6, "approve": 5, "plan": 4, "schema": 1, "compact": 2}
 ACTS |= {"kill_engine": 2, "stall": 2, "fill_disk": 0.4, "clean_temp": 0.3, "freeze_engine": 0.3, "race": 2}
+ACTS |= {"wander": 8}
 ACTS |= {"restart": 2, "kill_as_key_begins": 1.2, "freeze_as_key_begins": 0.2, "freeze_and_stop": 0.3}
 WEIGHTS = {name: weight for name, (weight, *_) in TURNS.items()} | ACTS
 # By the turn's number. Each act comes once early on, so that even a short run has the rare ones.
@@ -63,6 +64,8 @@ class Soak:
         self.begun = 0
         self.finished = []  # conversations that a later turn may continue
         self.completed = []  # (session id, question, prose)
+        self.tags = {}  # of each conversation's completed questions, since any compaction
+        self.follow_ups_checked = 0
         self.exchanges = []
         self.may_run = set()  # the names that had a yes or a key
         self.keys = set()  # each is also the `count` of its turn's first step
@@ -123,7 +126,21 @@ class Soak:
         assert story.outcome == outcome, (story.ending, story.results, exchange.question)
         if outcome == "complete" and exchange.question:
             self.completed.append((story.session_id, exchange.question, story.prose))
+        if outcome == "complete":
+            self.check_heard(story, exchange.question)
         return story
+
+    def check_heard(self, story, question):
+        """The model was sent every earlier question of the conversation. A yes has none of its own."""
+        tags = self.tags.setdefault(story.session_id, [])
+        if question and tag_of(question) not in tags:
+            tags.append(tag_of(question))
+        if story.of("compacting"):
+            tags.clear()
+        if len(tags) > 1:
+            heard = self.lab.model.call("GET", f"/heard/{tags[-1]}").json()
+            assert [tag for tag in heard if tag in tags] == tags, (story.session_id, tags, heard)
+            self.follow_ups_checked += 1
 
     def reach(self, exchange, kind):
         """The session id, once that event has come."""
@@ -237,6 +254,24 @@ class Soak:
             late = self.ask(None, **yes)
             assert self.status_of(late) == "stale_approval" or self.expect(late, "a refusal")
         return answer
+
+    def wander(self, chance):
+        """One conversation, whose questions, approvals and restarts come in any order, on either replica."""
+        session_id, approval = self.new_conversation(), None
+        for _ in range(chance.randrange(3, 8)):
+            (move,) = chance.choices(["say", "ask", "restart"], [10, 10, 1])
+            if move == "restart":
+                self.restart(chance)
+                continue
+            if approval and chance.random() < 0.8:
+                exchange = self.ask(None, session_id=session_id, approve=approval["approval_id"])
+            elif move == "ask":
+                exchange = self.ask(script(bash("true"), WORDS), session_id=session_id, mode="approve")
+            else:
+                exchange = self.ask(script(WORDS), session_id=session_id, mode="auto")
+            approval = self.expect(exchange, "complete").approval
+        self.finished += [] if approval else [session_id]
+        return "complete"
 
     def plan(self, _):
         assert self.expect(self.ask(script(bash("echo plan >> runs/.all"), WORDS), mode="plan"), "complete").results
