@@ -39,8 +39,9 @@ USER 1000:1000
 WORKDIR /data
 VOLUME /data
 EXPOSE 8000
-# It asks every second in the container's first 15 s, and every 15 s after. Docker has --start-interval for that only
-# from version 25, so the check waits by itself. The 22nd field of stat is when the process began, in hundredths.
+# It asks every second in the container's first 15 s (from Docker 25, every 5 s until it passes), and every 15 s after.
+# Docker before 25 refuses --start-interval, so the check slows down by waiting.
+# The 22nd field of stat is when the process began, in hundredths.
 HEALTHCHECK --interval=1s --timeout=19s --start-period=15s CMD ["python", "-I", "-c", "import http.client, time; \
 began = int(open('/proc/1/stat').read().split()[21]) / 100; \
 age = time.clock_gettime(time.CLOCK_BOOTTIME) - began; \
