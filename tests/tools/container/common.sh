@@ -2,6 +2,8 @@
 
 read -ra runtime <<<"${RUNTIME:-docker}"
 read -ra compose_command <<<"${COMPOSE:-${runtime[*]} compose}"
+read -ra build_flags <<<"${BUILD_FLAGS:-}"
+read -ra run_flags <<<"${RUN_FLAGS:-}"
 project=$PWD
 name=analyst-stream-test-$$
 image=localhost/analyst-stream:test
@@ -11,6 +13,7 @@ scratch=$(mktemp -d)
 checkout=$scratch/checkout
 # The recipes read these, and must meet neither a real key nor a real deployment.
 export ANTHROPIC_API_KEY=offline-dummy-key COMPOSE_PROJECT_NAME=$name COMPOSE_FILE=$checkout/compose.yaml:$scratch/test.yaml
+unset DATABASE_URL_FILE COMPOSE_PROFILES
 
 box() { command "${runtime[@]}" "$@"; }
 compose() { command "${compose_command[@]}" "$@"; }
@@ -21,10 +24,25 @@ ask() { api /chat -d "$(jq -n --arg message "$1" --arg id "${2:-}" '{$message, s
 ending() { sed -n 's/^data: //p' | tail -n 1; }
 script() { echo "#script $(jq -cn --arg command "$1" '[{tools: [["Bash", {$command}]]}]')"; }
 run_bash() { ask "$(script "$1")" "${2:-}"; }
+use_tools() { ask "#script $(printf '%s\n' "$@" | jq -cs 'map({tools: [.]})')"; }
 results() { sed -n 's/^data: //p' | jq -r 'select(.type == "tool_result") | (if .is_error then "failed: " else "" end) + .content'; }
 output_of() { run_bash "$1" | results; }
+kind_of() { api "/files/$1" -o "$scratch/download" && head -c 4 "$scratch/download" | tail -c 3; }
+model_requests() { box exec "$name" python -c "import urllib.request as web; print(web.urlopen('http://127.0.0.1:$model_port/requests').read().decode())"; }
+heard() { model_requests | jq '.[-1]'; }
+holds() { grep -a -e "$1" >/dev/null && echo yes || echo no; }
 expect() { [[ $2 == "$3" ]] && echo "ok    $1" || { echo "FAIL  $1: got '$2', wanted '$3'"; box logs "$name" || true; exit 1; }; }
 eventually() { for _ in $(seq 150); do "$@" >/dev/null 2>&1 && return; sleep 0.2; done; expect "$*" never sometime; }
+
+# Prints the first of these patterns that its input lacks, or "nothing".
+lacks() {
+  local text pattern
+  text=$(cat)
+  for pattern; do
+    grep -q -e "$pattern" <<<"$text" || { echo "$pattern, in $text"; return; }
+  done
+  echo nothing
+}
 
 # Returns once the command has been called. Its turn goes on as the job $!, into $scratch/stream.
 begin_bash() {
@@ -36,6 +54,21 @@ begin_bash() {
 start_model() {
   box exec --detach --workdir / "$name" python -m tests.support.offline_model $model_port >/dev/null
   eventually api /healthz
+}
+
+build_image() { quietly box build ${build_flags[@]+"${build_flags[@]}"} --tag "$image" .; }
+
+# Starts the image with `run`, and with these flags too.
+start() {
+  local network=(--publish "127.0.0.1:$port:8000") listen=(--port 8000)
+  if [[ ${NETWORK:-} == host ]]; then
+    network=(--network host) listen=(--host 127.0.0.1 --port "$port")
+  fi
+  token=test-token
+  box run --detach --name "$name" ${run_flags[@]+"${run_flags[@]}"} "${network[@]}" --volume "${volume:-$name}:/data" \
+    --volume "$project/tests:/tests:ro" --env ANALYST_TOKEN=$token --env ANTHROPIC_API_KEY \
+    --env ANTHROPIC_BASE_URL=http://127.0.0.1:$model_port "$@" "$image" "${listen[@]}" >/dev/null
+  start_model
 }
 
 # Names each thing that a command can reach, and should not.
@@ -95,7 +128,7 @@ make_checkout() {
   local commit=(git -C "$origin" -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit --quiet)
   rm -rf "$origin" "$checkout"
   git init --quiet "$origin"
-  git archive "${UPGRADE_FROM:-c461ea9}" | tar -xC "$origin"
+  git archive "${UPGRADE_FROM:-fc3ddf2}" | tar -xC "$origin"
   git -C "$origin" add --all
   "${commit[@]}" --message before
   git -C "$origin" rm -r --quiet .
@@ -115,10 +148,8 @@ services:
     container_name: $name
     ports: !override ["127.0.0.1:$port:8000"]
     environment: {ANTHROPIC_BASE_URL: "http://127.0.0.1:$model_port"}
-    volumes: ["$project/tests:/tests:ro"]
+    volumes: ["$checkout/tests:/tests:ro"] # each version has its own offline model
 END
-  # Before 0.4, `up` would keep an earlier part's image.
-  quietly compose build
   recipe deploy.md "The container"
   token=$(<"$checkout/.secrets/token")
   start_model
@@ -127,7 +158,7 @@ END
 remove_containers() {
   local volumes # `down` leaves one with no name that an earlier container handed on
   volumes=$(inspect '.Mounts[].Name // empty' || true)
-  [[ ! -e $scratch/test.yaml ]] || compose down --volumes --timeout 0 || true
+  [[ ! -e $scratch/test.yaml ]] || compose --profile database down --volumes --timeout 0 || true
   box rm --force "$name" || true
   box volume rm "$name" "$name-restored" $volumes || true
 } >/dev/null 2>&1

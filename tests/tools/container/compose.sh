@@ -3,22 +3,9 @@
 make_checkout
 start_with_compose
 expect "the token's file is in force" "$(curl -s "127.0.0.1:$port/files" | jq -r .code)" unauthorized
-expect "the wall hides the secret files too" "$(leaks)" end
-expect "a chart is drawn under a read-only root" \
-  "$(ask "Chart monthly revenue by store." | ending | jq '.files | length')" 2
-
-printf 'region;takings\nFenwick;4107\n' >"$scratch/regions.csv"
-echo "The year starts in April." >"$scratch/ANALYST.md"
-(cd "$scratch" && echo "Thornby,12" >late.csv && python3 -m zipfile --create late.zip late.csv)
-for file in regions.csv ANALYST.md late.zip; do api /files/ -T "$scratch/$file"; done
-described=$(output_of "describe late.zip sales.csv")
-heard=$(box exec "$name" python -c "import urllib.request as web; print(web.urlopen('http://127.0.0.1:$model_port/requests').read().decode())" |
-  jq -c '.[-1].messages[0]')
-expect "the model is told the catalogue and the notes" \
-  "$(grep -c 'Fenwick;4107' <<<"$heard") $(grep -c 'starts in April' <<<"$heard")" "1 1"
-expect "describe reads an archive and a table" \
-  "$(grep -c ^failed <<<"$described") $(grep -cm1 late.csv <<<"$described") $(grep -cm1 store_id <<<"$described")" "0 1 1"
-expect "an uploaded zip is unpacked" "$(output_of 'unzip -q late.zip -d late && cat late/late.csv')" Thornby,12
+expect "it has no capabilities and a read-only root" \
+  "$(box exec "$name" grep CapBnd /proc/1/status | cut -f 2) $(inspect .HostConfig.ReadonlyRootfs)" "0000000000000000 true"
+try_the_work
 
 api /files/ -T tests/tools/container/spill.py
 output_of "python3 spill.py 1 2" >"$scratch/first" &
@@ -29,14 +16,14 @@ expect "two DuckDB spills at once, under the memory limit" \
 
 # From here on, a limit that a test can afford to reach.
 box update --memory 1g --memory-swap 1g "$name" >/dev/null
-begin_bash "until [ -e .go ]; do sleep 0.1; done; echo went on"
+begin_bash "until [ -e go ]; do sleep 0.1; done; echo went on"
 # Each process is smaller than an engine, so the kernel would otherwise pick an engine.
 greedy=$(run_bash "for n in \$(seq 30); do python3 -c 'import time; held = b\"x\" * 50_000_000; time.sleep(8)' & done; wait")
 expect "of many small scripts, some die" "$(results <<<"$greedy" | grep -cm1 Killed) $(ending <<<"$greedy" | jq -r .type)" "1 complete"
 greedy=$(run_bash "python3 -c 'held = [b\"x\" * 10_000_000 for _ in range(200)]'")
 expect "a greedy script dies, and its turn is told" \
   "$(results <<<"$greedy" | head -n 1) $(ending <<<"$greedy" | jq -r .type)" "failed: Exit code 137 complete"
-output_of "touch .go" >/dev/null
+api /files/go -X PUT -d now
 wait $!
 expect "another turn and the server go on" \
   "$(results <"$scratch/stream") $(inspect .RestartCount)" "went on 0"

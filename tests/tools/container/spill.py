@@ -1,5 +1,6 @@
 """An agent's script that holds more than DuckDB may keep in memory, while another conversation's does the same."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -10,8 +11,8 @@ mine, other = map(int, sys.argv[1:])
 a, b, c = (f"hash(i, {mine}, {column})" for column in range(3))
 duckdb.execute(f"CREATE TABLE large AS SELECT i, {a} a, {b} b, {c} c FROM range(64_000_000) AS numbers(i)")  # 2 GB
 
-Path(f".filled-{mine}").touch()
-while not Path(f".filled-{other}").exists():
+Path(os.environ["OUT"], f"filled-{mine}").touch()
+while not any(Path("out").glob(f"*/filled-{other}")):
     time.sleep(0.1)
 
 spills = duckdb.execute("SELECT path FROM duckdb_temporary_files()").fetchall()
