@@ -35,7 +35,8 @@ The application         the start and the shutdown
 
 Blocking work goes to two sets of threads, so that no number of requests can hold up a turn: routes
 use `run_in_threadpool`, and turns, with the look-up that comes before one, use `asyncio.to_thread`.
-Scans of the workspace have one more, on which they take turns.
+Scans of the workspace have one more, on which they take turns. The few small reads and writes
+before a question are made on the event loop, since a trip to a thread takes longer than they do.
 """
 
 from __future__ import annotations
@@ -1112,7 +1113,7 @@ class Scheduler:
     async def _look_up(self, session_id: str) -> Snapshot:
         latest = await self.record.latest_once_settled(session_id)
         transcript = await self.pool.look_up(session_id)
-        problem = None if transcript else await asyncio.to_thread(self.problems.find)
+        problem = None if transcript else self.problems.find()
         return Snapshot(session_id, latest, transcript, problem)
 
     def _enqueue(self, question: Question, found: Snapshot | None) -> Feed:
@@ -1302,7 +1303,7 @@ class RunningTurn:
             await slots.acquire()
         try:
             self._stats.left_queue()
-            problem = await asyncio.to_thread(problems.find)
+            problem = problems.find()
             is_follow_up = self._job.session_id is not None
             briefings = {} if problem else await context.briefings(is_follow_up=is_follow_up)
             if self._job.yes_or_no and not problem:
@@ -1798,8 +1799,7 @@ class Context:
         catalogue = Briefing()
         if self.catalogue:
             catalogue = await self.catalogue.briefing(asked_at, thorough=is_follow_up)
-        notes = Briefing(await asyncio.to_thread(self._notes.text))
-        return {"catalogue": catalogue, "schema": schema, "notes": notes}
+        return {"catalogue": catalogue, "schema": schema, "notes": Briefing(self._notes.text())}
 
 
 # --- The catalogue ---
@@ -1824,19 +1824,21 @@ class Catalogue:
     async def briefing(self, asked_at: float, *, thorough: bool) -> Briefing:
         run = self._latest or self.refresh()
         await run.settled(by=asked_at + CATALOGUE_SECONDS)
-        if run.began < asked_at and not await asyncio.to_thread(self._is_current, run, thorough):
+        if run.began < asked_at and not await self._is_current(run, thorough):
             run = self.refresh()
             await run.settled(by=asked_at + CATALOGUE_SECONDS)
         return run.briefing
 
-    def _is_current(self, run: CatalogueRun, thorough: bool) -> bool:
+    async def _is_current(self, run: CatalogueRun, thorough: bool) -> bool:
         """Folders come first, so even a quick look sees every upload and removal."""
-        root = self._config.workspace
+        root = str(self._config.workspace)
         stamps = islice(run.stamps.items(), None if thorough else MOST_QUICK_STAMPS)
-        with suppress(OSError):
-            has_moved = (os.lstat(f"{root}/{path}").st_ctime_ns != stamp for path, stamp in stamps)
-            return run.briefing is not NOT_LISTED and not any(has_moved)
-        return False
+        for count, (path, stamp) in enumerate(stamps, 1):
+            if ctime_of(f"{root}/{path}") != stamp:
+                return False
+            if count % SCAN_SLICE == 0:
+                await asyncio.sleep(0)
+        return run.briefing is not NOT_LISTED
 
     def refresh(self) -> CatalogueRun:
         """Begin a run, unless one is settling."""
@@ -1906,6 +1908,13 @@ class CatalogueRun:
             case _:
                 return False
         return True
+
+
+def ctime_of(path: str) -> int | None:
+    try:
+        return os.lstat(path).st_ctime_ns
+    except OSError:
+        return None
 
 
 # --- The team's notes ---
@@ -2172,7 +2181,7 @@ class Record:
         """A turn that is only putting its engine away does not make its conversation busy."""
         waiting_since = time.monotonic()
         is_out_of_patience = False
-        while (latest := await asyncio.to_thread(self.latest, session_id)) and latest.running:
+        while (latest := self.latest(session_id)) and latest.running:
             if is_out_of_patience:
                 return latest
             stopping = latest.head and stop_marker(self._folder(), latest.head).exists()
