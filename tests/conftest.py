@@ -41,6 +41,15 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` tries the launcher behind each wall, and the service behind Landlock, as in Docker."""
+    for item in items:
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.path.parent.name == "live" and chosen.get("wall", chosen.get("wall_or_none")) in ("bubblewrap", "off"):
+            item.add_marker("extended")
+
+
 def pytest_terminal_summary(terminalreporter):
     """A run that passes with no wall or no PostgreSQL must not look like a whole one."""
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
