@@ -43,9 +43,10 @@ def check_the_record(soak):
             continue
         turns = soak.front.history(session_id).turns
         endings = [turn["ending"] for turn in turns if turn["message"] == exchange.question]
-        assert len(endings) == 1 and endings[0] and seen in (None, endings[0]), (session_id, seen, endings)
+        is_there_once = len(endings) == 1 or exchange.question is None  # every yes has the same message
+        assert is_there_once and endings and all(endings) and seen in (None, *endings), (session_id, seen, endings)
         if not seen:
-            unseen[endings[0].get("code", "complete")] += 1
+            unseen[endings[-1].get("code", "complete")] += 1
     print(f"the record agrees with {len(begun)} readers; for those who saw no ending it has {dict(unseen)}")
 
 
