@@ -111,7 +111,10 @@ def test_a_writer_that_comes_and_goes_tears_no_reading(shell, walled):
 versions = set()
 while len(versions) < 15:
     db = sqlite3.connect("a.db")
-    versions.add(db.execute("select min(n), max(n) from t").fetchone())
+    try:
+        versions.add(db.execute("select min(n), max(n) from t").fetchone())
+    except sqlite3.OperationalError as error:  # a writer that opens it just then can cost an error, but no wrong row
+        assert error.sqlite_errorname.startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_BUSY")), error
     db.close()
     time.sleep(0.02)
 print(all(least == most for least, most in versions))"""

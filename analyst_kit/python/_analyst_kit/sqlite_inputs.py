@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 CANNOT_MAKE_A_FILE = ("SQLITE_CANTOPEN", "SQLITE_READONLY_DIRECTORY")
+# Another program has made the -shm file, and has yet to fill it.
+CANNOT_FILL_A_FILE = ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
 # A copy is safe from a program that starts to write later, so a small file always gets one.
 LARGE_BYTES = 16 << 20
 ATTEMPTS = 20
@@ -92,7 +94,7 @@ def needs_stand_in(connection: sqlite3.Connection) -> bool:
     try:
         sqlite3.Cursor(connection).execute("PRAGMA schema_version").fetchall()
     except sqlite3.Error as error:  # any other is for the script's first query to meet
-        return getattr(error, "sqlite_errorname", None) in CANNOT_MAKE_A_FILE
+        return getattr(error, "sqlite_errorname", None) in CANNOT_MAKE_A_FILE + CANNOT_FILL_A_FILE
     return False
 
 
