@@ -1,7 +1,7 @@
 ARG BASE=debian:12-slim
 FROM ${BASE}
 
-# tini reaps the zombies that a wall leaves to PID 1. The second row is for the agent's commands.
+# tini reaps the zombies that a sandbox leaves to PID 1. The second row is for the agent's commands.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends \
       bubblewrap ca-certificates python3 python3-venv tini \

@@ -44,13 +44,14 @@ services:
     restart: unless-stopped
     environment:
       POSTGRES_DB: shop
-      POSTGRES_PASSWORD_FILE: /run/secrets/database_url # docs/database.sql gives it to the reader
+      POSTGRES_PASSWORD_FILE: /run/secrets/database_url # docs/database-reader.sql gives it to the reader
       PGDATA: /scratch/data
     secrets:
       - database_url
     working_dir: /sample
     volumes:
-      - ./docs/database.sql:/docker-entrypoint-initdb.d/database.sql:ro
+      - ./docs/database.sql:/docker-entrypoint-initdb.d/1-tables.sql:ro
+      - ./docs/database-reader.sql:/docker-entrypoint-initdb.d/2-reader.sql:ro
       - ./workspace:/sample:ro
     tmpfs:
       - /scratch:mode=755

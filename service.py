@@ -2,41 +2,44 @@
 
 docs/development.md has its glossary. First what a client or an operator meets:
 
-The routes              every route, and the parts that their handlers work with
-Settings                the ANALYST_* variables
-Refusals                what is turned away before any turn, and every status
-POST /chat              where a question comes in, and how the response is chosen
-Reading a request       the fields of a question, and a body's limits
+The routes                every route, and the `Components` that their handlers work with
+Settings                  the ANALYST_* variables
+Refusals                  requests that are turned away before any turn, and every HTTP status
+POST /chat                where a question comes in, and how the response is chosen
+Reading a request         the fields of a question, and a body's limits
 /sessions, /files, GET / and /healthz
 
 Then a turn:
 
-Letting a turn begin    `Scheduler`: keys, one turn to a conversation, and the queue
-Running a turn          `RunningTurn`, from its slot to its one ending
-Problems                what would fail any turn just now
-A turn's feed           what its readers read
-Conversations           turns and transcripts, read back
-Artifacts               which files a turn has changed
-The context             what the model is told after a question
-The catalogue           the part of that which lists the workspace's files
-The team's notes        ANALYST.md
-The database            queries and the schema, by the kit's program
+Letting a turn begin      `Scheduler`: idempotency keys, one turn to a conversation, and the queue
+Running a turn            `RunningTurn`, from its slot to its one ending
+Problems                  what would fail any turn just now, such as a full disk
+A turn's feed             the events in memory, which its readers stream
+Conversations             turns and transcripts, read back
+Artifacts                 which files a turn has changed
+The context               what the model is told after a question
+The catalogue             the part of the context that lists the workspace's files
+The team's notes          ANALYST.md
+The database              the Query tool's calls and the schema
+The database helper       the kit's process that runs all queries, those of scripts too
 
 Last, the machinery:
 
-The record              every turn on disk: finding one, keys, and the locks between replicas
-A turn's file           writing it, reading it and following it
-The workspace           the agent's folder, as clients may reach it
-Plumbing                files, locks and times
-Who gets in             the token, origins and local callers
-Connections             clients that stall
-The log                 one JSON object a line
-The application         the start and the shutdown
+The record                every turn on disk: finding one, keys, and the locks between replicas
+A turn's file             writing it, reading it and following it
+The workspace             from a client's name to a safe path
+Scanning the workspace    listings, and the sweep of abandoned uploads
+Uploads and deletions     the changes that clients make
+Plumbing                  files, locks and times
+Who gets in               the token, origins and local callers
+Connections               clients that stall
+The log                   one JSON object a line
+The application           the start and the shutdown
 
-Blocking work goes to two sets of threads, so that no number of requests can hold up a turn: routes
-use `run_in_threadpool`, and turns, with the look-up that comes before one, use `asyncio.to_thread`.
-Scans of the workspace have one more, on which they take turns. The few small reads and writes
-before a question are made on the event loop, since a trip to a thread takes longer than they do.
+Blocking work goes to two thread pools, so that no number of requests can hold up a turn. Routes use
+`run_in_threadpool`. Turns, and the look-up before a turn, use `asyncio.to_thread`. Scans of the
+workspace share one more thread. The few small reads and writes before a question are made on the
+event loop, since a trip to a thread takes longer than they do.
 """
 
 from __future__ import annotations
@@ -58,6 +61,7 @@ import re
 import resource
 import shutil
 import signal
+import socket
 import stat
 import struct
 import sys
@@ -69,17 +73,16 @@ import uuid
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Coroutine,
-    Iterable,
-    Iterator,
-    Mapping,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from email.utils import formatdate, parsedate_to_datetime
@@ -106,14 +109,14 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-# All that this module uses of the other.
+# Everything that this module uses of translator.py.
 from translator import (
     BRIEF,
-    DRAFT,
     KIT,
     OUT_OF_DESCRIPTORS,
     RESULTS,
     TOOL_RULES,
+    ApprovalAnswer,
     Approvals,
     Bill,
     Bounds,
@@ -124,10 +127,10 @@ from translator import (
     Failure,
     Job,
     Mode,
-    NoWall,
     Pool,
     Progress,
     QueryFailed,
+    Sandbox,
     SessionStart,
     StartOptions,
     Summary,
@@ -136,28 +139,28 @@ from translator import (
     Transcript,
     Transcripts,
     Translation,
-    Wall,
-    YesOrNo,
+    check_writable,
     clip,
     config_dir,
     delete_transcript,
-    has_another_name,
+    folder_identity,
     lines_backwards,
     log,
     log_bug,
+    opened_descriptor,
     private_paths,
     remove_traces,
+    status_or_none,
     unless_unreadable,
+    variables_named,
     warn,
-    way_round_the_wall,
-    write_a_probe,
 )
 
 __all__ = ["Settings", "__version__", "app", "create_app", "main"]
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 # --- The routes ---
-# A handler reads the request, calls one of the parts below, and shapes the response. To refuse, it
+# A handler reads the request, calls one of the components, and shapes the response. To refuse, it
 # raises a `Refusal`. A new route also gets a line in `USAGE`.
 
 
@@ -178,27 +181,33 @@ def routes() -> list[Route]:
     ]
 
 
-class Parts(NamedTuple):
-    """What the handlers work with."""
+class Components:
+    """The long-lived parts of one server, which its handlers and its turns work with."""
 
-    settings: Settings
-    scheduler: Scheduler  # begins and stops turns
-    conversations: Conversations  # reads them back
-    catalogue: Catalogue | None
-    workspace: Workspace
+    def __init__(
+        self, settings: Settings, workspace: Workspace, pool: Pool, context: Context
+    ) -> None:
+        self.settings = settings
+        self.workspace = workspace
+        self.pool = pool
+        self.context = context
+        self.scanner = Scanner(workspace)
+        self.edits = ClientEdits(workspace, self.scanner)
+        self.record = Record(settings.workspace, settings.key_seconds)
+        self.problems = Problems(workspace, self.record, pool)
+        self.conversations = Conversations(self.record, pool.transcripts, pool.approvals)
+        self.scheduler = Scheduler(self)
 
 
-def parts_of(request: Request) -> Parts:
-    parts: Parts = request.app.state.parts
-    return parts
+def components_of(request: Request) -> Components:
+    components: Components = request.app.state.components
+    return components
 
 
 # --- Settings ---
-# A new one is a field of `Settings`, with one of the parsers above it, and a row in docs/deploy.md.
+# A new setting is a field of `Settings`, with one of these parsers, and a row in docs/deploy.md.
 # If an engine needs it, `engine_config` copies it to translator.py's `EngineConfig`.
 
-# Those of this system, the stronger first.
-WALLS = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
 SANDBOX_CHOICES = ("auto", "on", "bubblewrap", "landlock", "seatbelt", "off")
 SECRET_SETTINGS = ("token", "database_url")  # each can be given in a file
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
@@ -207,6 +216,7 @@ Parser = Callable[[str], object]
 
 
 def numeric(kind: Callable[[str], float], *, zero: bool = False) -> Parser:
+    """Return a parser for a finite number above 0, or also for 0 if `zero` is set."""
     noun = "a whole number" if kind is int else "a number"
     bound = "0 or more" if zero else "above 0"
 
@@ -221,6 +231,8 @@ def numeric(kind: Callable[[str], float], *, zero: bool = False) -> Parser:
 
 
 def one_of(choices: Mapping[str, object]) -> Parser:
+    """Return a parser that looks its text up in `choices`, in any letter case."""
+
     def parse(text: str) -> object:
         if text.lower() not in choices:
             raise ValueError(f"must be one of {', '.join(choices)}, not {text!r}")
@@ -230,6 +242,7 @@ def one_of(choices: Mapping[str, object]) -> Parser:
 
 
 def several(parse: Parser) -> Parser:
+    """Return a parser for a list of values, separated by commas or spaces."""
     return lambda text: tuple(parse(item) for item in text.replace(",", " ").split())
 
 
@@ -240,7 +253,7 @@ def parse_text(text: str) -> str:
 
 
 def parse_origin(text: str) -> str:
-    """As a browser writes it: in lower case, with no slash and no default port."""
+    """Return a CORS origin as a browser writes it: in lower case, with no slash or default port."""
     if not re.fullmatch(r"\*|[\w+.-]+://[^/*]+/?", text):
         raise ValueError(f"must list origins such as https://app.example.com, not {text!r}")
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", text.lower().removesuffix("/"))
@@ -275,6 +288,8 @@ def parse_subfolder(text: str) -> str:
 
 
 def paths(parse: Parser) -> Any:
+    """Declare a field of `Settings` that holds paths, separated by colons."""
+
     def parse_each(text: str) -> object:
         return tuple(parse(item.strip()) for item in text.split(":") if item.strip())
 
@@ -282,6 +297,7 @@ def paths(parse: Parser) -> Any:
 
 
 def setting(default: object, parse: Parser, *, secret: bool = False, separator: str = ",") -> Any:
+    """Declare a field of `Settings`, with its default and the parser of its variable."""
     return field(default=default, repr=not secret, metadata={"parse": parse, "join": separator})
 
 
@@ -290,6 +306,7 @@ def variable_for(setting_name: str) -> str:
 
 
 def as_variable_text(value: object, separator: str) -> str:
+    """Return a setting's value as it would be written in an environment variable."""
     if isinstance(value, tuple | list | set | frozenset):
         return separator.join(map(str, value))
     if isinstance(value, float) and value.is_integer():
@@ -299,7 +316,7 @@ def as_variable_text(value: object, separator: str) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is read from the variable ANALYST_<FIELD>. A bad value is a `ValueError`."""
+    """The server's settings, each from ANALYST_<FIELD>. A bad value raises `ValueError`."""
 
     workspace: Path = setting(parse_folder("workspace"), parse_folder)
     model: str = setting("claude-haiku-4-5", parse_text)
@@ -315,7 +332,7 @@ class Settings:
     timeout_seconds: float = setting(600, numeric(float))
     max_steps: int = setting(40, numeric(int))
     max_budget_usd: float = setting(2, numeric(float))
-    shutdown_seconds: float = setting(8, numeric(float, zero=True))
+    shutdown_seconds: float = setting(5, numeric(float, zero=True))
     max_upload_bytes: int = setting(1 << 30, numeric(int))
     idle_seconds: float = setting(600, numeric(float, zero=True))
     key_seconds: float = setting(300, numeric(float, zero=True))
@@ -326,7 +343,10 @@ class Settings:
     query_seconds: float = setting(120, numeric(float))
 
     def __post_init__(self) -> None:
-        """Each value is checked as a variable's text, so that code obeys the same rules."""
+        """Check and convert each value with its variable's parser.
+
+        A value that is given in code therefore obeys the same rules as one from the environment.
+        """
         for each in fields(self):
             value = getattr(self, each.name)
             if value is None and each.default is None:
@@ -362,6 +382,7 @@ class Settings:
 
 
 def secrets_in_files(names: Iterable[str], environ: Mapping[str, str]) -> dict[str, Any]:
+    """Return those of the named settings for which a variable ANALYST_<NAME>_FILE is set."""
     secrets = {name: secret_for(variable_for(name), environ) for name in names}
     if secrets.get("token") == "":
         raise ValueError("ANALYST_TOKEN_FILE gives an empty token. Give it a value, or unset it.")
@@ -369,7 +390,10 @@ def secrets_in_files(names: Iterable[str], environ: Mapping[str, str]) -> dict[s
 
 
 def secret_for(variable: str, environ: Mapping[str, str]) -> str | None:
-    """None unless its _FILE is set. If the file or the variable is empty, the other counts."""
+    """Return the secret in the file that `<variable>_FILE` names, or None if that is unset.
+
+    If the file is empty, the variable itself counts. If the two differ, raise `ValueError`.
+    """
     path = environ.get(f"{variable}_FILE")
     if path is None:
         return None
@@ -386,9 +410,9 @@ def secret_for(variable: str, environ: Mapping[str, str]) -> str | None:
 
 
 # --- Refusals ---
-# Raise a `Refusal` for a request that is no turn: its code has a status here, and it is not logged.
-# A turn that cannot run has a `Failure`, which becomes an `error` event and a line in the log;
-# `status_of` gives that a status if there is no stream.
+# A `Refusal` turns a request away before it becomes a turn. It has a status, and is not logged.
+# A `Failure` ends a turn. It becomes an `error` event and a line in the log, and if the response is
+# not a stream, `status_of` gives it a status.
 
 STATUSES = {
     "bad_json": 400,
@@ -413,12 +437,20 @@ STATUSES = {
 STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
 TO_UPLOAD = "To upload: curl -T FILE SERVER/files/, with the last slash or a file name after it."
 TOO_MANY_OPEN = "The server has too many open connections or files. Try again shortly."
+WORKSPACE_FULL = "The workspace's disk is full. Delete some files, then try again."
+# The errors that mean that the client's path is to blame.
+BAD_PATH = {
+    errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO,
+    errno.EINVAL, errno.EILSEQ,
+}  # fmt: skip
+NOT_ALLOWED = {errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY}  # the last is a mount point
+NO_ROOM = {errno.ENOSPC, errno.EDQUOT}
 
 
 class Refusal(Exception):
     """A request that is turned away with an HTTP status, before any turn or stream."""
 
-    def __init__(self, code: str, message: str, status: int | None = None) -> None:
+    def __init__(self, code: str, message: str, status: int = 0) -> None:
         self.code = code
         self.message = message
         self.status = status or STATUSES[code]
@@ -435,7 +467,19 @@ class Refusal(Exception):
         return response
 
 
+@contextmanager
+def refusing(errors: set[int], code: str, message: str, status: int = 0) -> Iterator[None]:
+    """Turn an `OSError` with one of those numbers into a `Refusal`, whose message may name it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in errors:
+            raise
+        raise Refusal(code, message.format(cause=cause_of(error)), status) from None
+
+
 def status_of(ending: Ending, *, has_begun: bool) -> int:
+    """Return the HTTP status for a turn's ending, when the response is not a stream."""
     if ending["type"] == "complete":
         return 200
     if has_begun or ending["code"] in ("stopped", "interrupted"):
@@ -446,19 +490,24 @@ def status_of(ending: Ending, *, has_begun: bool) -> int:
 
 
 async def refuse(request: Request, error: Exception) -> Response:
-    """The response to whatever a route raises."""
+    """Return the error response for an exception that a route raised."""
+    about_files = route_path(request.scope).startswith("/files")
     match error:
         case Refusal():
             return error.response()
         case ClientDisconnect():
             return Refusal("invalid", "The body was cut short.").response()
         case HTTPException(status_code=405, headers={"Allow": allowed}):
-            about_files = route_path(request.scope).startswith("/files")
             cure = TO_UPLOAD if about_files else "GET / shows how to use it."
             refusal = Refusal("bad_method", f"This route takes {allowed}. {cure}")
             return refusal.with_header("Allow", allowed).response()
         case OSError() if error.errno in OUT_OF_DESCRIPTORS:
             return Refusal("busy", TOO_MANY_OPEN).response()
+        case OSError() if about_files and error.errno in NOT_ALLOWED:
+            cause = f"The server may not do that to this file: {error.strerror}."
+            return Refusal("forbidden", cause).response()
+        case OSError() if about_files and error.errno in NO_ROOM:
+            return Refusal("disk_full", WORKSPACE_FULL).response()
         case HTTPException():
             return Refusal("not_found", "No such route. GET / lists them.").response()
     log_bug(error)
@@ -479,9 +528,10 @@ UPLOAD_INSTEAD = "Upload data with PUT /files/NAME and ask about the file."
 
 
 async def chat(request: Request) -> ASGIApp:
+    """Begin a turn, and respond with its events or its ending."""
     body = b"".join([chunk async for chunk in body_chunks(request, MAX_BODY_BYTES, UPLOAD_INSTEAD)])
     question = Question.parse(body, request.headers.get("idempotency-key"))
-    scheduler = parts_of(request).scheduler
+    scheduler = components_of(request).scheduler
     feed = await scheduler.begin(question)
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
@@ -497,7 +547,10 @@ async def chat(request: Request) -> ASGIApp:
 
 
 async def response_for(question: Question, feed: Feed) -> Response:
-    """Nothing is sent while the turn is queued, so that it can still be refused with a status."""
+    """Wait until the turn is far enough along, and return the response that was asked for.
+
+    Nothing is sent while the turn is queued, so that a failure can still get an HTTP status.
+    """
     if question.stream:
         await feed.until(lambda: feed.admitted)
         if feed.admitted:
@@ -518,14 +571,14 @@ def event_stream(frames: AsyncIterator[bytes]) -> Response:
     return EventSourceResponse(frames, headers=headers, sep="\n", ping=KEEP_ALIVE_SECONDS)
 
 
-async def unless_hung_up(
-    responding: Coroutine[None, None, Response], receive: Receive
-) -> Response | None:
+async def unless_hung_up(responding: Awaitable[Response], receive: Receive) -> Response | None:
+    """Wait for the response and return it, or return None if the client hangs up first."""
+
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    response = asyncio.create_task(responding)
+    response = asyncio.ensure_future(responding)
     hung_up = asyncio.create_task(hang_up())
     try:
         await asyncio.wait([response, hung_up], return_when=asyncio.FIRST_COMPLETED)
@@ -548,6 +601,8 @@ SESSION_ID = re.compile(rf"\s*{UUID}\s*", re.IGNORECASE | re.ASCII)
 
 @dataclass(frozen=True)
 class Question:
+    """The checked body of POST /chat, with its Idempotency-Key."""
+
     message: str | None = None
     session_id: str | None = None
     stream: bool = True
@@ -577,14 +632,15 @@ class Question:
         return self.detach or self.key is not None
 
     def start_options(self, settings: Settings) -> StartOptions:
+        """Return the schema and the lowered budget, if any, that need an engine of their own."""
         lowers_the_budget = self.max_budget_usd != settings.max_budget_usd
         budget = self.max_budget_usd if lowers_the_budget else None
         return StartOptions(self.output_schema, budget)
 
     def fingerprint(self) -> str:
-        """The same for a request and its retry."""
+        """Return a digest of what was asked, which is the same for a request and its retry."""
         asked = vars(replace(self, stream=True, detach=False))
-        # It is stored, so a field that a later release adds must not change it.
+        # The digest is stored, so a field that a later release adds must not change it.
         given = {name: value for name, value in asked.items() if value is not None}
         return sha256_of(json.dumps(given, sort_keys=True))
 
@@ -607,20 +663,22 @@ def json_object(raw: bytes) -> dict[str, Any]:
 
 
 def checked_fields(body: dict[str, Any]) -> dict[str, Any]:
+    """Return the body's fields in their normal form, or refuse an unknown or a bad one."""
     for name in body:
         if name not in FIELDS:
             known = ", ".join(FIELDS)
             raise Refusal("invalid", f"Unknown field {name[:80]!r}. The fields are {known}.")
     values = {}
-    for name, (tidy, rule) in FIELDS.items():
+    for name, (normalize, rule) in FIELDS.items():
         if body.get(name) is not None:
-            values[name] = tidy(body[name])
+            values[name] = normalize(body[name])
             if values[name] is None:
                 raise Refusal("invalid", f"{name} must be {rule}")
     return values
 
 
 def as_message(value: object) -> str | None:
+    """Return the value if it is a string with a visible character, and otherwise None."""
     if isinstance(value, str) and any(
         unicodedata.category(each) not in INVISIBLE for each in value
     ):
@@ -652,9 +710,10 @@ def as_amount(value: object) -> float | None:
 
 
 def as_schema(value: Any) -> dict[str, Any] | None:
+    """Return the value as a schema for the engine, or None if it is too large or no object's."""
     try:
         compact = json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
-        schema = for_the_engine(value)
+        schema = schema_for_engine(value)
         fits = len(compact.encode()) <= MAX_SCHEMA_BYTES
         fits_escaped = len(json.dumps(schema)) <= MAX_ARGUMENT_BYTES
         return schema if fits and fits_escaped and schema["type"] == "object" else None
@@ -662,7 +721,8 @@ def as_schema(value: Any) -> dict[str, Any] | None:
         return None
 
 
-def for_the_engine(schema: dict[str, Any]) -> dict[str, Any]:
+def schema_for_engine(schema: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of the schema with no `$schema`, and with a `$ref` at its top filled in."""
     schema = schema.copy()
     schema.pop("$schema", None)  # the engine knows one draft, and refuses the name of any other
     if "type" in schema:
@@ -674,7 +734,7 @@ def for_the_engine(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 class FieldRule(NamedTuple):
-    tidy: Callable[[Any], Any]  # gives None for a value that breaks the rule
+    normalize: Callable[[Any], Any]  # returns None for a value that breaks the rule
     rule: str
 
 
@@ -698,12 +758,13 @@ FIELDS = {
 
 
 def route_path(scope: Scope) -> str:
-    """Without the prefix that --root-path adds."""
+    """Return the request's path, without the prefix that --root-path adds."""
     path: str = scope["path"]
     return path.removeprefix(scope.get("root_path", ""))
 
 
 def query_count(request: Request, name: str, default: int, most: int) -> int:
+    """Return a query parameter as a whole number, or refuse one that is not from 0 to `most`."""
     text = request.query_params.get(name, str(default)).strip()
     if not (re.fullmatch("[0-9]{1,12}", text) and int(text) <= most):
         raise Refusal("invalid", f"{name} must be a whole number from 0 to {most}.")
@@ -711,6 +772,7 @@ def query_count(request: Request, name: str, default: int, most: int) -> int:
 
 
 async def body_chunks(request: Request, limit: int, cure: str) -> AsyncIterator[bytes]:
+    """Yield the request's body, and refuse one that passes `limit` bytes or falls silent."""
     too_large = Refusal("too_large", f"The body is over the limit of {limit} bytes. {cure}")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -745,26 +807,27 @@ SESSION_BUSY = "That conversation has a turn running. Wait for it to end, or sto
 async def list_sessions(request: Request) -> Response:
     limit = query_count(request, "limit", 50, 500)
     offset = query_count(request, "offset", 0, 10**9)
-    conversations = parts_of(request).conversations
+    conversations = components_of(request).conversations
     page = await run_in_threadpool(conversations.page, limit, offset) if limit else []
     return json_response({"sessions": page})
 
 
 class Session(HTTPEndpoint):
     async def get(self, request: Request) -> Response:
-        parts = parts_of(request)
+        components = components_of(request)
         session_id = session_of(request)
-        body = await run_in_threadpool(parts.conversations.read, session_id)
-        body["files"] = sorted(await parts.workspace.scan(f"{RESULTS}/{session_id}/"))
+        body = await run_in_threadpool(components.conversations.read, session_id)
+        body["files"] = sorted(await components.scanner.scan(f"{RESULTS}/{session_id}/"))
         return await run_in_threadpool(json_response, body)
 
     async def delete(self, request: Request) -> Response:
-        await parts_of(request).scheduler.delete(session_of(request))
+        await components_of(request).scheduler.delete(session_of(request))
         return Response(status_code=204)
 
 
 async def rejoin(request: Request) -> Response:
-    conversations = parts_of(request).conversations
+    """Stream a conversation's latest turn, from its start or from after Last-Event-ID."""
+    conversations = components_of(request).conversations
     feed = await run_in_threadpool(conversations.latest_feed, session_of(request))
     if feed is None:
         cause = "No turn of that conversation is on record."
@@ -776,14 +839,15 @@ async def rejoin(request: Request) -> Response:
 
 
 async def stop_turn(request: Request) -> Response:
-    feed = await parts_of(request).scheduler.stop_latest(session_of(request))
+    """Stop a conversation's running turn, and respond with its ending."""
+    feed = await components_of(request).scheduler.stop_latest(session_of(request))
 
-    async def its_ending() -> Response:
+    async def wait_for_ending() -> Response:
         with suppress(TimeoutError):
             return json_response(await asyncio.wait_for(feed.ended(), STOPPING_SECONDS))
         raise Refusal("busy", STOP_STANDS)
 
-    return await unless_hung_up(its_ending(), request.receive) or NOBODY_LISTENS
+    return await unless_hung_up(wait_for_ending(), request.receive) or NOBODY_LISTENS
 
 
 def session_of(request: Request) -> str:
@@ -809,13 +873,6 @@ CHANGED = (
     "The file is not as If-Match, If-None-Match or If-Unmodified-Since requires. "
     "Download it again, or choose another name."
 )
-# The errors that mean that the client's path is to blame.
-BAD_PATH = (
-    errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO,
-    errno.EINVAL, errno.EILSEQ,
-)  # fmt: skip
-NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY)  # the last is a mount point
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 async def list_files(request: Request) -> Response:
@@ -826,13 +883,15 @@ async def list_files(request: Request) -> Response:
         ]
         return json_response({"files": files})
 
-    found = await workspace_of(request).scan(request.query_params.get("prefix", ""))
+    found = await components_with_workspace(request).scanner.scan(
+        request.query_params.get("prefix", "")
+    )
     return await run_in_threadpool(listing, found)
 
 
 class WorkspaceFile(HTTPEndpoint):
     async def get(self, request: Request) -> ASGIApp:
-        workspace = workspace_of(request)
+        workspace = components_with_workspace(request).workspace
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             name = file_name(request)
@@ -848,26 +907,23 @@ class WorkspaceFile(HTTPEndpoint):
         return respond
 
     async def put(self, request: Request) -> Response:
-        workspace = workspace_of(request)
+        components = components_with_workspace(request)
         name = file_name(request)
         check_body_is_the_file(request.headers, name)
         if not name or name.endswith("/"):
             cure = "Add a file name: PUT /files/data.csv"
             raise Refusal("invalid", f"The path names a folder. {cure}")
-        path = workspace.locate(name)
-        if path is None:
-            rule = "The path must stay in the workspace, and no part of it may begin with a dot."
-            raise Refusal("invalid", rule)
-        limit = parts_of(request).settings.max_upload_bytes
+        limit = components.settings.max_upload_bytes
         chunks = body_chunks(request, limit, "Raise ANALYST_MAX_UPLOAD_BYTES.")
-        with refusing("invalid", "That path cannot be written: {cause}."):
-            old, new = await workspace.upload(path, chunks, partial(check_may_change, request))
-        if catalogue := parts_of(request).catalogue:
+        check = partial(check_may_change, request)
+        with refusing(BAD_PATH, "invalid", "That path cannot be written: {cause}."):
+            old, new = await components.edits.upload(name, chunks, check)
+        if catalogue := components.context.catalogue:
             catalogue.refresh()  # so that the next question need not wait for it
         return Response(None, 204 if old else 201, {"ETag": new.etag})
 
     async def delete(self, request: Request) -> Response:
-        workspace = workspace_of(request)
+        edits = components_with_workspace(request).edits
         name = file_name(request)
         if re.fullmatch("out/+", name):  # what out/$id becomes when the variable is empty
             cure = "To remove every result, drop the slash."
@@ -875,13 +931,13 @@ class WorkspaceFile(HTTPEndpoint):
         recursive = BOOLEANS.get(request.query_params.get("recursive", "false").lower())
         if recursive is None:
             raise Refusal("invalid", "recursive must be true or false.")
-        with refusing("not_found", NO_SUCH_FILE):
-            await workspace.remove(name.rstrip("/"), recursive, partial(check_may_change, request))
+        with refusing(BAD_PATH, "not_found", NO_SUCH_FILE):
+            await edits.remove(name.rstrip("/"), recursive, partial(check_may_change, request))
         return Response(status_code=204)
 
 
 class Download(FileResponse):
-    """An open file, up to the length that it had when it was opened."""
+    """A response that sends an open file, up to the length that it had when it was opened."""
 
     def __init__(self, descriptor: int, name: str) -> None:
         media_type, packing = mimetypes.guess_type(f"/{name}")
@@ -910,14 +966,17 @@ class Download(FileResponse):
             elif not finished:
                 body = message["body"][:bytes_owed]
                 bytes_owed -= len(body)
-                finished = bytes_owed == 0  # never, if the file has shrunk, so the client sees that
+                finished = bytes_owed == 0  # if the file shrank, the client sees a short body
                 await send({**message, "body": body, "more_body": not finished})
 
-        await super().__call__(less_unknown_range(scope), receive, send_no_more_than_announced)
+        await super().__call__(without_unknown_range(scope), receive, send_no_more_than_announced)
 
 
-def less_unknown_range(scope: Scope) -> Scope:
-    """RFC 9110 ignores a range of any unit but bytes, which Starlette would refuse."""
+def without_unknown_range(scope: Scope) -> Scope:
+    """Return the scope without a Range header whose unit is not bytes.
+
+    RFC 9110 ignores such a range, which Starlette would refuse.
+    """
     unit, has_unit, _ = Headers(scope=scope).get("range", "").partition("=")
     if not has_unit or unit.strip().lower() == "bytes":
         return scope
@@ -925,7 +984,10 @@ def less_unknown_range(scope: Scope) -> Scope:
 
 
 def check_body_is_the_file(headers: Headers, name: str) -> None:
-    """A body is stored as it comes, so a form, a part or a packed copy would pass for the file."""
+    """Refuse an upload whose body is a form, a part of a file or a compressed copy.
+
+    A body is stored as it comes, so any of those would pass for the file itself.
+    """
     if headers.get("content-type", "").lower().startswith("multipart/"):
         cure = "Send the file's bytes as the body, not as a form: curl -T FILE URL"
         raise Refusal("bad_upload", cure)
@@ -941,15 +1003,16 @@ def check_body_is_the_file(headers: Headers, name: str) -> None:
 
 
 def check_may_change(request: Request, version: Version | None) -> None:
-    """RFC 9110's preconditions, for an upload or a deletion."""
+    """Refuse an upload or a deletion if one of its RFC 9110 preconditions does not hold."""
     check_unchanged(request, version)
-    if client_has(request, version):
+    if matches_if_none_match(request, version):
         raise Refusal("changed", CHANGED)
 
 
 def check_unchanged(request: Request, version: Version | None) -> None:
+    """Refuse the request if the file does not meet its If-Match or If-Unmodified-Since."""
     if "if-match" in request.headers:  # which outranks a date
-        changed = not names_version(tags_in(request, "if-match"), version)
+        changed = not any_tag_matches(tags_in(request, "if-match"), version)
     else:
         date = date_in(request, "if-unmodified-since")
         changed = date is not None and version is not None and version.last_modified > date
@@ -958,14 +1021,15 @@ def check_unchanged(request: Request, version: Version | None) -> None:
 
 
 def client_is_up_to_date(request: Request, version: Version) -> bool:
+    """Return whether the client's cached copy is current, so that a 304 will do."""
     if "if-none-match" in request.headers:  # which outranks a date
-        return client_has(request, version)
+        return matches_if_none_match(request, version)
     date = date_in(request, "if-modified-since")
     return date is not None and version.last_modified <= date
 
 
 def date_in(request: Request, header: str) -> float | None:
-    """None if it is not valid, and the RFC then ignores it."""
+    """Return a header's date as a timestamp, or None if it is missing or not valid."""
     try:
         moment = parsedate_to_datetime(request.headers.get(header, ""))
     except (ValueError, OverflowError):
@@ -973,26 +1037,26 @@ def date_in(request: Request, header: str) -> float | None:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def client_has(request: Request, version: Version | None) -> bool:
+def matches_if_none_match(request: Request, version: Version | None) -> bool:
     tags = {tag.removeprefix("W/") for tag in tags_in(request, "if-none-match")}
-    return names_version(tags, version)
+    return any_tag_matches(tags, version)
 
 
 def tags_in(request: Request, header: str) -> set[str]:
-    """Without their quotes, which a shell may have eaten."""
+    """Return the ETags that a header lists, without their quotes, which a shell may have eaten."""
     listed = ",".join(request.headers.getlist(header))
     return set(listed.replace('"', "").replace(",", " ").split())
 
 
-def names_version(tags: set[str], version: Version | None) -> bool:
+def any_tag_matches(tags: set[str], version: Version | None) -> bool:
     return version is not None and ("*" in tags or version.etag.strip('"') in tags)
 
 
-def workspace_of(request: Request) -> Workspace:
-    workspace = parts_of(request).workspace
-    if missing := workspace.why_missing():
+def components_with_workspace(request: Request) -> Components:
+    """Return the server's components, or refuse the request if the workspace is missing."""
+    if missing := components_of(request).workspace.why_missing():
         raise Refusal("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
-    return workspace
+    return components_of(request)
 
 
 class AnyPath(PathConvertor):
@@ -1006,23 +1070,6 @@ def file_name(request: Request) -> str:
     # From the raw path, so that a name which is not UTF-8 keeps its bytes.
     path = os.fsdecode(unquote_to_bytes(request.scope["raw_path"]))
     return path.removeprefix(request.scope.get("root_path", "")).partition("/files/")[2]
-
-
-@contextmanager
-def refusing(code: str, message: str) -> Iterator[None]:
-    """Turns the file system's errors into refusals: the given one if the path is to blame."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in BAD_PATH:
-            raise Refusal(code, message.format(cause=error.strerror)) from None
-        if error.errno in NOT_ALLOWED:
-            cause = f"The server may not do that to this file: {error.strerror}."
-            raise Refusal("forbidden", cause) from None
-        if error.errno in NO_ROOM:
-            cause = "The workspace's disk is full. Delete some files, then try again."
-            raise Refusal("disk_full", cause) from None
-        raise
 
 
 # --- GET / and /healthz ---
@@ -1046,23 +1093,42 @@ GET /healthz                    state of the server
 
 
 async def usage(request: Request) -> Response:
-    auth = ' -H "Authorization: Bearer $ANALYST_TOKEN"' if parts_of(request).settings.token else ""
+    auth = (
+        ' -H "Authorization: Bearer $ANALYST_TOKEN"'
+        if components_of(request).settings.token
+        else ""
+    )
     text = USAGE.format(version=__version__, url=request.base_url, auth=auth, example=EXAMPLE)
     return PlainTextResponse(text)
 
 
 async def health(request: Request) -> Response:
-    state = await parts_of(request).scheduler.health()
-    return json_response({"version": __version__, **state}, 503 if state["problem"] else 200)
+    components = components_of(request)
+    engines = components.pool.engines
+    sandbox = components.pool.config.sandbox
+    failure = await run_in_threadpool(components.problems.find_any)
+    problem = failure.message if failure else engines.start_problem
+    state = {
+        "version": __version__,
+        "problem": problem or components.workspace.why_results_cannot_be_saved(),
+        "running": sum(turn.has_slot for turn in components.scheduler.running),
+        "waiting": sum(not turn.has_slot for turn in components.scheduler.running),
+        "idle": len(engines.idle),
+        "sandbox": sandbox is not None,
+        "confinement": sandbox and sandbox.name,
+    }
+    return json_response(state, 503 if state["problem"] else 200)
 
 
 # --- Letting a turn begin ---
 
 QUEUE_PER_SLOT = 4  # requests that may wait, for each turn that may run
+STORAGE_ERRORS = set(errno.errorcode) - set(OUT_OF_DESCRIPTORS)
+CANNOT_STORE = Failure.cannot_store("{cause}").message
 
 
-class Snapshot(NamedTuple):
-    """What a follow-up found of its conversation, before it asked for the record's lock."""
+class ConversationSnapshot(NamedTuple):
+    """The state of a conversation as a request found it, before it took the record's lock."""
 
     session_id: str
     latest: RecordedTurn | None
@@ -1073,34 +1139,34 @@ class Snapshot(NamedTuple):
 class Scheduler:
     """Decides whether a turn may begin, queues it for a slot, and stops it."""
 
-    def __init__(self, settings: Settings, pool: Pool, context: Context) -> None:
-        self.settings = settings
-        self.pool = pool
-        self.record = Record(settings.workspace, settings.key_seconds)
-        self.workspace = Workspace(settings.workspace)
+    def __init__(self, components: Components) -> None:
+        self.components = components
+        self.settings = components.settings
+        self.pool = components.pool
+        self.record = components.record
+        self.problems = components.problems
         self.running: dict[RunningTurn, asyncio.Task[None]] = {}  # the queued ones too
-        self.problems = Problems(self.workspace, self.record, pool)
-        slots = asyncio.Semaphore(settings.max_concurrency)  # first come, first served
-        self.means = Means(settings, slots, pool, self.workspace, self.problems, context)
+        self.slots = asyncio.Semaphore(self.settings.max_concurrency)  # first come, first served
 
     async def begin(self, question: Question) -> Feed:
-        """The feed of a new turn or, for a retry, of the one that its key began."""
+        """Queue a new turn and return its feed, or for a retry return the earlier turn's feed."""
         self._check_budget(question)
         key_digest = sha256_of(question.key) if question.key else None
         try:
-            if earlier := await self._feed_for_its_key(question):
+            if earlier := await self._feed_of_retry(question):
                 return earlier
             found = await self._look_up(question.session_id) if question.session_id else None
             # No other request for that conversation or key is in this block, on any replica.
             async with self.record.locked(session_id=question.session_id, key_digest=key_digest):
                 # Look again, since a twin of this request may have taken the key meanwhile.
-                return await self._feed_for_its_key(question) or self._enqueue(question, found)
+                return await self._feed_of_retry(question) or self._enqueue(question, found)
         except OSError as error:
             if error.errno in OUT_OF_DESCRIPTORS:
                 raise
-            return turned_away(question, Failure.cannot_store(explained(error)))
+            return failed_before_queue(question, Failure.cannot_store(cause_of(error)))
 
-    async def _feed_for_its_key(self, question: Question) -> Feed | None:
+    async def _feed_of_retry(self, question: Question) -> Feed | None:
+        """Return the feed of the turn that holds the question's Idempotency-Key, if one does."""
         if question.key is None:
             return None
         earlier = await asyncio.to_thread(self.record.holder_of, question.key)
@@ -1110,45 +1176,49 @@ class Scheduler:
             raise Refusal("invalid", KEY_REUSED)
         return await asyncio.to_thread(self.record.feed_of, earlier)
 
-    async def _look_up(self, session_id: str) -> Snapshot:
+    async def _look_up(self, session_id: str) -> ConversationSnapshot:
         latest = await self.record.latest_once_settled(session_id)
         transcript = await self.pool.look_up(session_id)
         problem = None if transcript else self.problems.find()
-        return Snapshot(session_id, latest, transcript, problem)
+        return ConversationSnapshot(session_id, latest, transcript, problem)
 
-    def _enqueue(self, question: Question, found: Snapshot | None) -> Feed:
-        yes_or_no = None
+    def _enqueue(self, question: Question, found: ConversationSnapshot | None) -> Feed:
+        """Put a turn on record and in the queue, unless it cannot run, and return its feed.
+
+        The caller holds the locks of the conversation and the key.
+        """
+        answer = None
         transcript_size = 0
         if found:
             self._check_idle(found)
             if found.problem:
-                return turned_away(question, found.problem)
+                return failed_before_queue(question, found.problem)
             transcript_size = self.pool.transcripts.size(found.session_id)
             if not (found.transcript and transcript_size):
                 raise Refusal("not_found", f"{NO_SUCH_SESSION} Leave session_id out to start one.")
             try:
-                yes_or_no = self.pool.approvals.yes_or_no(
+                answer = self.pool.approvals.answer_in(
                     found.session_id, found.transcript, question.approve
                 )
             except Failure as stale:
                 raise Refusal(stale.code, stale.message) from None
         if self.problems.is_closing:
-            return turned_away(question, Failure("shutting_down"))
+            return failed_before_queue(question, Failure("shutting_down"))
         if len(self.running) >= self.settings.max_concurrency * (1 + QUEUE_PER_SLOT):
-            return turned_away(question, Failure("busy"))
-        mode = question.mode or ("approve" if yes_or_no else "auto")
+            return failed_before_queue(question, Failure("busy"))
+        mode = question.mode or ("approve" if answer else "auto")
         writer = self.record.add(RecordHead.of(question, mode, transcript_size))
         try:
-            turn = RunningTurn(self.means, question, yes_or_no, writer)
+            turn = RunningTurn(self.components, question, answer, writer)
         except Exception:
-            writer.end_anyhow([])
+            writer.ensure_ending([])
             writer.close()
             raise
         self.running[turn] = asyncio.create_task(self._run(turn))
         return turn.feed
 
-    def _check_idle(self, found: Snapshot) -> None:
-        """If any turn has run since the look-up, what that found is out of date."""
+    def _check_idle(self, found: ConversationSnapshot) -> None:
+        """Refuse the request if the conversation was running, or has had a turn since `found`."""
         was_running = found.latest is not None and found.latest.running
         latest_then = found.latest.path if found.latest else None
         latest_now = self.record.latest_path(found.session_id)
@@ -1156,18 +1226,18 @@ class Scheduler:
             raise Refusal("session_busy", SESSION_BUSY)
 
     async def delete(self, session_id: str) -> None:
+        """Delete an idle conversation: its transcript, its record and the engine's traces of it."""
         found = await self._look_up(session_id)
         if not (found.transcript or found.latest):
             raise Refusal("not_found", NO_SUCH_SESSION)
-        with refusing_as_disk_full():
+        with refusing(STORAGE_ERRORS, "disk_full", CANNOT_STORE):
             async with self.record.locked(session_id=session_id):
                 self._check_idle(found)
                 async with self.record.deleting(session_id):
-                    if found.transcript:  # otherwise one of that name is another workspace's
-                        await run_in_threadpool(
-                            delete_transcript, self.pool.transcripts.path(session_id)
-                        )
-        await self.pool.release(session_id)
+                    if found.transcript:  # otherwise a file of that name is another workspace's
+                        path = self.pool.transcripts.path(session_id)
+                        await run_in_threadpool(delete_transcript, path)
+        await self.pool.engines.release(session_id)
         await run_in_threadpool(remove_traces, session_id)
 
     def _check_budget(self, question: Question) -> None:
@@ -1183,6 +1253,7 @@ class Scheduler:
             del self.running[turn]
 
     def stop(self, feed: Feed, code: Code) -> None:
+        """Stop the turn that writes to that feed, if it is running on this server."""
         for turn in self.running:
             if turn.feed is feed:
                 turn.stop(code)
@@ -1190,31 +1261,21 @@ class Scheduler:
     async def stop_latest(self, session_id: str) -> Feed:
         """Stop the conversation's turn, on whichever replica it runs."""
         latest = await run_in_threadpool(self.record.latest, session_id)
-        with refusing_as_disk_full():
+        with refusing(STORAGE_ERRORS, "disk_full", CANNOT_STORE):
             feed = self.record.feed_of(latest) if latest and latest.running else None
         if not (latest and latest.head and feed):
             raise Refusal("not_running", "That conversation has no turn running.")
         if any(turn.feed is feed for turn in self.running):
             self.stop(feed, "stopped")
         else:
-            with refusing_as_disk_full():
+            with refusing(STORAGE_ERRORS, "disk_full", CANNOT_STORE):
                 await run_in_threadpool(self.record.request_stop, latest.head)
         return feed
 
-    async def health(self) -> dict[str, object]:
-        problem = await run_in_threadpool(self.problems.find_any)
-        return {
-            "problem": problem.message if problem else self.pool.start_problem,
-            "running": sum(turn.feed.admitted for turn in self.running),
-            "waiting": sum(not turn.feed.admitted for turn in self.running),
-            "idle": self.pool.idle_count,
-            "sandbox": self.pool.wall_name is not None,
-            "confinement": self.pool.wall_name,
-        }
-
     async def shut_down(self, grace: float) -> None:
-        """Refuse the queue, and give running turns `grace` seconds."""
+        """End the queued turns, give the running ones `grace` seconds, and then stop those too."""
         self.problems.is_closing = True
+        self.pool.warmer.wanted = 0  # so that idle engines close during the grace
         for turn in self.running:
             if not turn.feed.admitted:
                 turn.stop("shutting_down")
@@ -1230,38 +1291,32 @@ class Scheduler:
 
 # Failures that only whoever runs the server can cure.
 FOR_THE_OPERATOR = ("model_auth", "disk_full", "workspace_missing", "engine_failed")
-MAX_TURN_BYTES = 64_000_000  # no slow reader holds an engine back, so its events need a limit
-
-
-class Means(NamedTuple):
-    """What every turn works with."""
-
-    settings: Settings
-    slots: asyncio.Semaphore
-    pool: Pool
-    workspace: Workspace
-    problems: Problems
-    context: Context
+MAX_TURN_BYTES = 64_000_000  # a turn's events are all kept in memory, so they need a limit
 
 
 class RunningTurn:
-    """One question, from the queue to its ending, which only `run` writes."""
+    """One turn, from the queue to its ending, which only `run` writes."""
 
     def __init__(
-        self, means: Means, question: Question, yes_or_no: YesOrNo | None, writer: RecordWriter
+        self,
+        components: Components,
+        question: Question,
+        answer: ApprovalAnswer | None,
+        writer: RecordWriter,
     ) -> None:
         self.feed = writer.feed
-        self._means = means
+        self.has_slot = False
+        self._components = components
         self._writer = writer
         self._translation = Translation()
-        self._artifacts = Artifacts(means.workspace, means.settings, self._publish)
+        self._artifacts = Artifacts(components, self._publish)
         self._stats = TurnStats()
         self._job = Job(
             prompt=question.message,
             session_id=question.session_id,
-            yes_or_no=yes_or_no,
+            answer=answer,
             mode=writer.head.mode,
-            start_options=question.start_options(means.settings),
+            start_options=question.start_options(components.settings),
             context={},  # read once the turn has a slot
             emit=self._publish,
             before_change=self._artifacts.begin,
@@ -1270,83 +1325,92 @@ class RunningTurn:
         self._working = asyncio.create_task(self._work())
 
     async def run(self) -> None:
-        """Whatever is raised, and wherever, the turn has one ending and lets go of its file."""
-        minding = asyncio.create_task(self._mind_the_record())
+        """Wait for the turn's work, write its ending and close its file, whatever is raised."""
+        watching = asyncio.create_task(self._watch_for_stop_request())
         try:
             self._end(await self._outcome())
         except Exception as error:
             log_bug(error)
         finally:
-            minding.cancel()
-            self._writer.end_anyhow(list(self._artifacts.announced))
+            watching.cancel()
+            self._writer.ensure_ending(list(self._artifacts.announced))
             self._writer.close()
 
     async def _outcome(self) -> Failure | None:
-        """The one place that settles it. Of several failures, the first stands."""
+        """Wait for the work and the clean-up, and return the first failure, or None for success."""
         raised = await failure_of(self._working)
         failure = self._stop_reason or raised
-        winding_up = asyncio.create_task(self._wind_up(cut_short=failure is not None))
-        raised_later = await failure_of(winding_up)
+        cleaning_up = asyncio.create_task(self._clean_up(cut_short=failure is not None))
+        raised_later = await failure_of(cleaning_up)
         failure = failure or raised_later
         if failure and failure.code == "engine_failed":
-            return await asyncio.to_thread(self._means.problems.explain, failure)
+            return await asyncio.to_thread(self._components.problems.explain, failure)
         return failure
 
-    async def _wind_up(self, *, cut_short: bool) -> None:
+    async def _clean_up(self, *, cut_short: bool) -> None:
         await self._artifacts.finish(cut_short=cut_short)
         await self._writer.trim_previous_turn()
 
     async def _work(self) -> None:
-        """The part that `stop` cancels."""
-        settings, slots, pool, _, problems, context = self._means
-        with deadline(settings.queue_seconds, lambda: self.stop("busy")):
+        """Wait for a slot, and run the turn in it. This is the task that `stop` cancels."""
+        slots = self._components.scheduler.slots
+        with deadline(self._components.settings.queue_seconds, lambda: self.stop("busy")):
             await slots.acquire()
         try:
+            self.has_slot = True
             self._stats.left_queue()
-            problem = problems.find()
-            is_follow_up = self._job.session_id is not None
-            briefings = {} if problem else await context.briefings(is_follow_up=is_follow_up)
-            if self._job.yes_or_no and not problem:
-                pool.approvals.spend(self._job.yes_or_no)
-            self._writer.admit()  # even with a problem, which a stream gets as an event
-            if problem:
-                raise problem
-            with deadline(settings.timeout_seconds, lambda: self.stop("timeout")):
-                await pool.run(replace(self._job, context=briefings), self._translation)
+            await self._work_in_slot(self._components.pool, self._components.context)
         finally:
             slots.release()
 
-    async def _mind_the_record(self) -> None:
+    async def _work_in_slot(self, pool: Pool, context: Context) -> None:
+        if problem := self._components.problems.find():
+            self._writer.admit()  # so that a stream gets the problem as an event
+            raise problem
+        briefings = await context.briefings(is_follow_up=self._job.session_id is not None)
+        if self._job.answer:
+            pool.approvals.spend(self._job.answer)
+        self._writer.admit()
+        with deadline(self._components.settings.timeout_seconds, lambda: self.stop("timeout")):
+            await pool.run(replace(self._job, context=briefings), self._translation)
+
+    async def _watch_for_stop_request(self) -> None:
+        """Poll for another replica's stop request, and touch the turn's file as a heartbeat."""
         while True:
             await asyncio.sleep(LISTEN_SECONDS)
-            if await asyncio.to_thread(self._writer.check_in):
+            if await asyncio.to_thread(self._writer.heartbeat):
                 return self.stop("stopped")
 
     def _publish(self, event: Progress) -> None:
+        """Record and stream an event. Stop the turn if it is too large or cannot be stored.
+
+        A tool result also sets off a scan for files.
+        """
         self._writer.append(event)
         self._stats.count(event)
         if event["type"] == "session_start":
             if not self._writer.enter_conversation(event["session_id"]):
-                self.stop("disk_full")  # no replica could find it, nor know that it is running
+                self.stop("disk_full")  # no replica could find the turn, or tell that it runs
         elif event["type"] == "tool_result":
-            self._artifacts.look()
+            self._artifacts.schedule_scan()
         if self.feed.size > MAX_TURN_BYTES:
             self.stop("too_large")
 
     def _end(self, failure: Failure | None) -> None:
+        """Write the turn's ending and its line in the log."""
         files = list(self._artifacts.announced)
         if failure:
             ending: Ending = self._translation.error(failure, files)
         else:
             ending = self._translation.ending(files, self._stats.worked_ms())
         if_not_stored = self._translation.error(Failure.not_stored(), files)
-        request = self._request_to_a_person(ending)
+        request = self._decision_request(ending)
         sent = self._writer.end(ending, just_before=request, if_not_stored=if_not_stored)
         session_id = self._translation.session_id or self._job.session_id
         self._stats.log_turn(session_id, sent, self._translation.bill, failure)
 
-    def _request_to_a_person(self, ending: Ending) -> Progress | None:
-        """The event that comes just before the ending, if a person is to decide something."""
+    def _decision_request(self, ending: Ending) -> Progress | None:
+        """Return the `approval_request` or `plan_proposed` that precedes the ending, if any."""
         if ending["type"] != "complete":
             return None
         if "approval" in ending:
@@ -1357,15 +1421,21 @@ class RunningTurn:
         return None
 
     def stop(self, code: Code) -> None:
-        """The first reason stands, and a turn whose engine has finished cannot be stopped."""
+        """Cancel the turn's work, so that it ends with that error code.
+
+        The first reason stands, and a turn whose engine has finished cannot be stopped.
+        """
         self._writer.mark_as_stopping()
         if not (self._stop_reason or self._translation.decided or self._working.done()):
             self._stop_reason = Failure(code)
             self._working.cancel()
 
 
-def turned_away(question: Question, failure: Failure) -> Feed:
-    """The events of a turn that cannot join the queue. It is logged, but not put on record."""
+def failed_before_queue(question: Question, failure: Failure) -> Feed:
+    """Return a feed that holds only the error of a turn which cannot join the queue.
+
+    The turn is logged, but not put on record.
+    """
     feed = Feed(new_turn_id())
     if failure.code not in ("busy", "shutting_down"):  # those two are a status, even for a stream
         feed.admit()
@@ -1397,11 +1467,7 @@ class TurnStats:
         return max(1, self._elapsed_ms() - (self._queue_ms or 0))
 
     def log_turn(
-        self,
-        session_id: str | None,
-        ending: Ending,
-        bill: Bill,
-        failure: Failure | None,
+        self, session_id: str | None, ending: Ending, bill: Bill, failure: Failure | None
     ) -> None:
         elapsed_ms = self._elapsed_ms()
         line = {
@@ -1423,7 +1489,10 @@ class TurnStats:
 
 
 async def failure_of(task: asyncio.Task[None]) -> Failure | None:
-    """Wait for the task. Whatever it raised becomes a `Failure`, and a cancellation nothing."""
+    """Wait for a task, and return what it raised as a `Failure`.
+
+    Return None if it succeeded or was cancelled.
+    """
     await asyncio.wait([task])
     error = None if task.cancelled() else task.exception()
     if error is None or isinstance(error, Failure):
@@ -1434,7 +1503,7 @@ async def failure_of(task: asyncio.Task[None]) -> Failure | None:
 
 @contextmanager
 def deadline(seconds: float, action: Callable[[], None]) -> Iterator[None]:
-    """Act if the block is still running after that long."""
+    """Call `action` if the block is still running after that many seconds."""
     timer = asyncio.get_running_loop().call_later(seconds, action)
     try:
         yield
@@ -1444,11 +1513,11 @@ def deadline(seconds: float, action: Callable[[], None]) -> Iterator[None]:
 
 # --- Problems ---
 
-REHEARSAL_SECONDS = 5  # one before every turn would add half a millisecond to each
+REHEARSAL_SECONDS = 5  # to rehearse before every turn would add half a millisecond to each
 
 
 class Problems:
-    """Finds what would fail a turn just now, by storing what a turn stores."""
+    """Finds what would fail any turn just now, such as a full disk, by trying a turn's writes."""
 
     def __init__(self, workspace: Workspace, record: Record, pool: Pool) -> None:
         self.is_closing = False
@@ -1458,6 +1527,10 @@ class Problems:
         self._rehearsal_holds_until = 0.0
 
     def find(self, *, thorough: bool = False) -> Failure | None:
+        """Return a `Failure` if the workspace is missing or a turn could not be stored.
+
+        Unless `thorough`, a recent success at writing the record is trusted.
+        """
         if missing := self._workspace.why_missing():
             return Failure("workspace_missing", missing)
         try:
@@ -1465,17 +1538,21 @@ class Problems:
                 self._rehearsal_holds_until = 0.0  # if it fails, the next turn tries too
                 self._record.rehearse(with_a_key=thorough)
                 self._rehearsal_holds_until = time.monotonic() + REHEARSAL_SECONDS
-            write_a_probe(self._pool.transcripts.folders()[0])
+            check_writable(self._pool.transcripts.folders()[0])
         except OSError as error:
             if error.errno not in OUT_OF_DESCRIPTORS:
-                return Failure.cannot_store(explained(error))
+                return Failure.cannot_store(cause_of(error))
         return None
 
     def find_any(self) -> Failure | None:
-        return self.find(thorough=True) or self._pool.why_none_could_start()
+        """Return the problem that a thorough `find` reports, or else why no engine can start."""
+        return self.find(thorough=True) or self._pool.why_no_engine_can_start()
 
     def explain(self, failure: Failure) -> Failure:
-        """An engine also fails when its folder goes, or a signal reaches our process group."""
+        """Replace an `engine_failed` with its real cause, such as a full disk or a shutdown.
+
+        An engine also fails when its folder goes, or when a signal reaches our process group.
+        """
         cause = self.find_any()
         if self.is_closing:
             cause = Failure("shutting_down")
@@ -1488,7 +1565,10 @@ BATCH_FRAMES = 256
 
 
 class Feed:
-    """A turn's events. Each reader keeps its own place, so none can affect the turn or another."""
+    """A turn's events in memory.
+
+    Each reader keeps its own place, so that no reader can affect the turn or another reader.
+    """
 
     def __init__(self, turn_id: str) -> None:
         self.admitted = False  # the turn left the queue with a slot
@@ -1506,6 +1586,7 @@ class Feed:
         self._changed = asyncio.Event()
 
     def admit(self) -> None:
+        """Note that the turn has left the queue, so that its stream may open."""
         self.admitted = True
         self._changed.set()
 
@@ -1520,7 +1601,7 @@ class Feed:
         self._changed.set()
 
     async def read(self, frames_read: int = 0, *, ids: bool = False) -> AsyncIterator[bytes]:
-        """The frames after the first `frames_read`, in batches, to the ending."""
+        """Yield batches of SSE frames up to the turn's ending, skipping `frames_read` frames."""
 
         def has_unread() -> bool:
             return self.count > frames_read
@@ -1549,12 +1630,15 @@ class Feed:
         return self._frames[self._ends[number - 1] : self._ends[number]]
 
     def frames_up_to(self, event_id: str) -> int:
-        """How many frames a reader has had. An id of another turn says nothing of this one."""
+        """Return how many frames a reader has had, given its Last-Event-ID.
+
+        An id of another turn says nothing of this turn, and gives 0.
+        """
         found = re.fullmatch(self._turn_id + "-([0-9]{1,12})", event_id)
         return int(found[1]) if found else 0
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Wait for that, or for the ending."""
+        """Wait until the condition holds or the turn has ended."""
         while not (condition() or self.ending):
             await self._wait_for_more()
 
@@ -1581,6 +1665,7 @@ def new_turn_id() -> str:
 
 
 def frame(event: Progress | Ending) -> bytes:
+    """Encode an event as one server-sent event."""
     # ASCII, because some clients split lines at U+2028 and a lone surrogate has no UTF-8.
     return b"data: %s\n\n" % json.dumps(event).encode()
 
@@ -1597,6 +1682,7 @@ class Conversations:
         self._approvals = approvals
 
     def page(self, limit: int, offset: int) -> list[dict[str, object]]:
+        """Return one page of GET /sessions, newest first."""
         running = {turn.session_id: turn.head for turn in self._record.running()}
         just_begun = [
             Summary.of(session_id, head.message, head.began)
@@ -1614,9 +1700,10 @@ class Conversations:
         ]
 
     def read(self, session_id: str) -> dict[str, object]:
+        """Return the body of GET /sessions/ID, less its files."""
         recorded, transcript = self._read_both(session_id)
         latest = recorded[-1] if recorded else None
-        if not (transcript or awaits_its_transcript(latest)):
+        if not (transcript or exists_without_transcript(latest)):
             raise Refusal("not_found", NO_SUCH_SESSION)
         history = (transcript or Transcript()).history()
         events = history.events
@@ -1641,7 +1728,10 @@ class Conversations:
         }
 
     def _read_both(self, session_id: str) -> tuple[list[RecordedTurn], Transcript | None]:
-        """The two agree: a turn that has ended is whole in the transcript, and none is missing."""
+        """Read a conversation's recorded turns and its transcript, so that the two agree.
+
+        Every turn that has ended is then whole in the transcript, and no turn is missing.
+        """
         while True:
             latest_path = self._record.latest_path(session_id)
             recorded = self._record.turns(session_id)
@@ -1651,18 +1741,21 @@ class Conversations:
                 return recorded, transcript
 
     def latest_feed(self, session_id: str) -> Feed | None:
+        """Return the feed of the conversation's latest turn, or None if none can be read."""
         latest = self._record.latest(session_id)
-        exists = os.path.exists(self._transcripts.path(session_id)) or awaits_its_transcript(latest)
+        exists = os.path.exists(self._transcripts.path(session_id)) or exists_without_transcript(
+            latest
+        )
         with unless_unreadable():
             return self._record.feed_of(latest) if latest and exists else None
         return None
 
 
-def awaits_its_transcript(latest: RecordedTurn | None) -> bool:
-    """Whether a conversation with no transcript exists all the same.
+def exists_without_transcript(latest: RecordedTurn | None) -> bool:
+    """Return whether a conversation that has no transcript exists all the same.
 
-    The engine writes one a moment after session_start, so a first turn can run or fail without it.
-    In any other case, somebody has removed the transcript.
+    The engine writes the transcript a moment after session_start, so a first turn can run or fail
+    without one. In any other case, somebody has removed the transcript.
     """
     if latest is None or latest.head is None or latest.head.session_id:
         return False
@@ -1685,98 +1778,94 @@ class Artifacts:
     tool result, while the turn goes on.
     """
 
-    def __init__(
-        self, workspace: Workspace, settings: Settings, emit: Callable[[Progress], None]
-    ) -> None:
+    def __init__(self, components: Components, emit: Callable[[Progress], None]) -> None:
         self.announced: dict[str, None] = {}  # an ordered set
-        self._workspace = workspace
-        self._bounds = settings.bounds
-        self._has_no_wall = settings.sandbox == "off"
+        # What clients are changing, which is not the turn's to announce.
+        self.client_uploads: set[tuple[str, object]] = set()  # each path with its new content
+        self.client_deletions: set[str] = set()
+        self._components = components
+        self._workspace = components.workspace
         self._emit = emit
         self._folders: list[str] = []  # with the conversation's own first
         self._known: dict[str, Version] = {}  # as of the last scan
-        self._client_uploads: set[tuple[str, object]] = set()  # each path with its new content
-        self._client_deletions: set[str] = set()
         self._first_scan_lock = asyncio.Lock()
         self._has_scanned = False
         self._scanning: asyncio.Task[None] | None = None
         self._scan_due = False
-        workspace.watch(self)
+        components.edits.watchers.add(self)
 
     async def begin(self, session_id: str) -> None:
-        """A call waits for this, so that its folders are there and its changes are seen."""
-        self._folders = self._bounds.folders_of(session_id)
+        """Make the turn's writable folders and, the first time, note the files that are in them.
+
+        Each call that could change a file waits for this, so that its changes are seen.
+        """
+        self._folders = self._components.settings.bounds.folders_of(session_id)
         own, *shared = map(Path, self._folders)
         await asyncio.to_thread(self._workspace.make_folders, own, shared)
         async with self._first_scan_lock:
             if not self._has_scanned:
-                if not self._bounds.is_all_writable:
-                    await asyncio.to_thread(self._workspace.copy_hard_links, own)
                 await self._scan()
                 self._has_scanned = True
 
-    def expect(self, path: str, version: Version | None) -> None:
-        """A client is making this change, so it is not the turn's to announce."""
-        if version:
-            self._client_uploads.add((path, version.content))
-        else:
-            self._client_deletions.add(path)
-
-    def look(self) -> None:
+    def schedule_scan(self) -> None:
+        """Scan for changed files in the background, once any scan in progress has ended."""
         self._scan_due = True
         if self._has_scanned and (self._scanning is None or self._scanning.done()):
-            self._scanning = asyncio.create_task(self._catch_up())
+            self._scanning = asyncio.create_task(self._scan_and_announce())
 
     async def finish(self, *, cut_short: bool) -> None:
+        """Announce the last changes, and remove the conversation's folder if it is empty."""
         try:
             # In any other case, the scan that followed the last result has seen everything.
-            if cut_short or self._client_uploads or self._client_deletions:
-                self.look()
+            if cut_short or self.client_uploads or self.client_deletions:
+                self.schedule_scan()
             if self._scanning:
                 await self._scanning
         finally:
-            self._workspace.unwatch(self)
+            self._components.edits.watchers.remove(self)
             self._known = {}
             if self._folders:
                 await asyncio.to_thread(self._workspace.remove_if_empty, Path(self._folders[0]))
 
     async def _scan(self) -> None:
         own, *shared = self._folders
-        found = await self._workspace.scan(f"{own}/")
-        for folder in ["."] if self._has_no_wall else shared:
+        scanner = self._components.scanner
+        found = await scanner.scan(f"{own}/")
+        for folder in ["."] if self._components.settings.sandbox == "off" else shared:
             prefix = "" if folder == "." else f"{folder}/"
-            found |= await self._workspace.scan(prefix, skip=CONVERSATION_FOLDER)
+            found |= await scanner.scan(prefix, skip=CONVERSATION_FOLDER)
         self._known = found
 
-    async def _catch_up(self) -> None:
+    async def _scan_and_announce(self) -> None:
         while self._scan_due:
             self._scan_due = False
             before = self._known
-            deleted_before_scan = self._client_deletions.copy()
+            deleted_before_scan = self.client_deletions.copy()
             await self._scan()
             for path in await asyncio.to_thread(differences, before, self._known):
                 if path in self._known:
-                    self._tell_of_update(path, self._known[path])
+                    self._announce_update(path, self._known[path])
                 else:
-                    self._tell_of_removal(path)
+                    self._announce_removal(path)
                 if path in deleted_before_scan:  # if it goes again, that is the agent's doing
-                    self._client_deletions.discard(path)
+                    self.client_deletions.discard(path)
 
-    def _tell_of_update(self, path: str, version: Version) -> None:
-        if (path, version.content) not in self._client_uploads:
+    def _announce_update(self, path: str, version: Version) -> None:
+        if (path, version.content) not in self.client_uploads:
             self.announced[path] = None
             kind = KINDS.get(os.path.splitext(path)[1].lower(), "file")
             self._emit(
                 {"type": "artifact_update", "path": path, "kind": kind, "size": version.size}
             )
 
-    def _tell_of_removal(self, path: str) -> None:
+    def _announce_removal(self, path: str) -> None:
         self.announced.pop(path, None)
-        if path not in self._client_deletions:
+        if path not in self.client_deletions:
             self._emit({"type": "artifact_removed", "path": path})
 
 
 def differences(before: Mapping[str, Version], now: Mapping[str, Version]) -> list[str]:
+    """Return the paths that have gone, and then those that are new or have changed."""
     gone = [path for path in before if path not in now]
     changed = [path for path, version in now.items() if version != before.get(path)]
     return sorted(gone) + sorted(changed)
@@ -1786,7 +1875,7 @@ def differences(before: Mapping[str, Version], now: Mapping[str, Version]) -> li
 
 
 class Context:
-    """What the model should know as things now stand."""
+    """Gathers what the model is told after a question: the catalogue, the schema and the notes."""
 
     def __init__(self, settings: Settings, config: EngineConfig, database: Database | None) -> None:
         self.catalogue = Catalogue(config) if settings.catalogue else None
@@ -1803,8 +1892,9 @@ class Context:
 
 
 # --- The catalogue ---
-# It saves each conversation the round trips that would find the files and their columns. The kit's
-# program makes it, and gives a stamp for each folder and input. While none moves, it is current.
+# The catalogue saves each conversation the round trips that would find the files and their columns.
+# The kit's program makes it, and prints a stamp, which is a ctime, for each folder and input. The
+# catalogue is current until one of those ctimes changes.
 
 CATALOGUE_PROGRAM = [sys.executable, "-P", "-X", "utf8", "-W", "ignore", "-m", "catalogue"]
 CATALOGUE_SECONDS = 4.8  # the longest that a question waits for it
@@ -1816,12 +1906,15 @@ NOT_LISTED = Briefing(
 
 
 class Catalogue:
+    """Keeps the catalogue current, by running the kit's program again when an input changes."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
         self._temp_folders = TempFolders(config)  # they keep the outlines of unchanged files
         self._latest: CatalogueRun | None = None
 
     async def briefing(self, asked_at: float, *, thorough: bool) -> Briefing:
+        """Return the catalogue as of `asked_at`, waiting a few seconds for a new run if need be."""
         run = self._latest or self.refresh()
         await run.settled(by=asked_at + CATALOGUE_SECONDS)
         if run.began < asked_at and not await self._is_current(run, thorough):
@@ -1830,18 +1923,23 @@ class Catalogue:
         return run.briefing
 
     async def _is_current(self, run: CatalogueRun, thorough: bool) -> bool:
-        """Folders come first, so even a quick look sees every upload and removal."""
+        """Return whether no folder or input has changed since the run saw it.
+
+        Unless `thorough`, only the first stamps are compared. Folders come first, so even that sees
+        every upload and removal.
+        """
         root = str(self._config.workspace)
         stamps = islice(run.stamps.items(), None if thorough else MOST_QUICK_STAMPS)
         for count, (path, stamp) in enumerate(stamps, 1):
-            if ctime_of(f"{root}/{path}") != stamp:
+            status = status_or_none(f"{root}/{path}", follow_symlinks=False)
+            if status is None or status.st_ctime_ns != stamp:
                 return False
             if count % SCAN_SLICE == 0:
                 await asyncio.sleep(0)
         return run.briefing is not NOT_LISTED
 
     def refresh(self) -> CatalogueRun:
-        """Begin a run, unless one is settling."""
+        """Start rebuilding the catalogue, unless a run is still settling. Return the latest run."""
         if self._latest is None or self._latest.seconds_to_settle() <= 0:
             self._latest = CatalogueRun(self._start_program(after=self._latest))
         return self._latest
@@ -1862,20 +1960,24 @@ class Catalogue:
 
 
 class CatalogueRun:
-    """One run of the program, and the latest that it has said."""
+    """One run of the catalogue's program, with the latest stamps and text that it has printed."""
 
     def __init__(self, starting: Awaitable[asyncio.subprocess.Process]) -> None:
         self.began = time.monotonic()
         self.stamps: dict[str, int] = {}
         self.briefing = NOT_LISTED
+        self._settled = asyncio.Event()
         self._task = asyncio.create_task(self._listen(starting))
+        self._task.add_done_callback(lambda _: self._settled.set())
 
     def seconds_to_settle(self) -> float:
-        return 0 if self._task.done() else self.began + SETTLE_SECONDS - time.monotonic()
+        return 0 if self._settled.is_set() else self.began + SETTLE_SECONDS - time.monotonic()
 
     async def settled(self, by: float) -> None:
+        """Wait until the run has ended or is on its slow files, but not past the time `by`."""
         if (seconds := min(self.seconds_to_settle(), by - time.monotonic())) > 0:
-            await asyncio.wait([self._task], timeout=seconds)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._settled.wait(), seconds)
 
     async def stop(self) -> None:
         self._task.cancel()
@@ -1889,7 +1991,7 @@ class CatalogueRun:
         assert program.stdout
         try:
             async for line in program.stdout:
-                if not self._take_in(parsed(line)):
+                if not self._consume(parse_line(line)):
                     warn("catalogue_failed", clip(os.fsdecode(line + await program.stdout.read())))
             if status := await program.wait():
                 warn("catalogue_failed", f"It exited with status {status}.")
@@ -1898,23 +2000,19 @@ class CatalogueRun:
                 program.kill()
             await program.communicate()
 
-    def _take_in(self, said: object) -> bool:
+    def _consume(self, said: object) -> bool:
+        """Keep one message of the program's. Return False if it is of no known kind."""
         match said:
             case {"stamps": dict(stamps)}:
                 self.stamps = stamps
-            case {"text": str(text), "entries": dict(entries)}:
+            case {"settled": True}:
+                self._settled.set()
+            case {"text": str(text), "entries": dict(entries), **rest}:
                 inputs = {path: ctime for path, ctime in self.stamps.items() if path[-1] != "/"}
-                self.briefing = Briefing(text, entries, inputs)
+                self.briefing = Briefing(text, entries, inputs, str(rest.get("short_text", "")))
             case _:
                 return False
         return True
-
-
-def ctime_of(path: str) -> int | None:
-    try:
-        return os.lstat(path).st_ctime_ns
-    except OSError:
-        return None
 
 
 # --- The team's notes ---
@@ -1926,21 +2024,21 @@ REMINDER_TAG = re.compile(r"<(?=\s*/?\s*system-reminder)", re.IGNORECASE)
 
 
 class Notes:
-    """What a team's words mean, which it keeps at the top of the workspace."""
+    """Reads ANALYST.md, in which a team says what its words mean."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._warned_of = ""
 
     def text(self) -> str:
-        """What to tell the model. Empty if there are none."""
+        """Return what to tell the model of the team's notes, or "" if there are none."""
         name = self._name()
         if name is None:
             return ""
         try:
             notes = REMINDER_TAG.sub("&lt;", read_notes(self._root / name))
         except ValueError as cause:
-            return self._order_to_read(name, str(cause))
+            return self._instruction_to_read(name, str(cause))
         return notes and f"The team keeps them in {name}. Follow them:\n\n{notes}"
 
     def _name(self) -> str | None:
@@ -1950,9 +2048,10 @@ class Notes:
             return notes_in_another_case(self._root, self._root.stat().st_ctime_ns)
         return None
 
-    def _order_to_read(self, name: str, cause: str) -> str:
+    def _instruction_to_read(self, name: str, cause: str) -> str:
+        """Return text that tells the model to read notes which cannot be sent, and log why."""
         order = f"The team keeps them in {name}, which {cause}. Read it before you answer."
-        with suppress(OSError):  # so that an edit is news
+        with suppress(OSError):  # so that an edit changes this text, and the model is told again
             order += f" It last changed at {rfc3339(os.stat(self._root / name).st_mtime)}."
         if order != self._warned_of:
             self._warned_of = order
@@ -1962,13 +2061,20 @@ class Notes:
 
 @lru_cache(1)
 def notes_in_another_case(root: Path, changed_ns: int) -> str | None:
-    """A folder of thousands is listed again only when it has changed."""
+    """Return the name of a file such as analyst.md at the top of the workspace, if there is one.
+
+    `changed_ns` is only the cache's key, so that a large folder is listed again only once it has
+    changed.
+    """
     names = (name for name in os.listdir(root) if name.lower() == NOTES_NAME.lower())
     return max(names, default=None)
 
 
 def read_notes(path: Path) -> str:
-    """A `ValueError` finishes a sentence that begins with the file's name."""
+    """Return the text of the notes, or raise `ValueError` if they cannot be sent.
+
+    The error's message finishes a sentence that begins with the file's name.
+    """
     too_long = ValueError(f"is over {MAX_NOTES_CHARS:,} characters")
     try:
         with regular_file(str(path)) as descriptor:
@@ -1987,13 +2093,8 @@ def read_notes(path: Path) -> str:
 
 
 # --- The database ---
-# The kit's program has the driver and every guard. It is given the URL on its standard input, and
-# a descriptor in place of a path. It cancels its query when that input closes.
 
-DATABASE_PROGRAM = [sys.executable, "-I", str(KIT / "database")]
-QUERIES_AT_ONCE = 4
-SCHEMA_SECONDS = 5  # for reading it
-SCHEMA_WAIT_SECONDS = 1  # the longest that a question waits for that
+SCHEMA_WAIT_SECONDS = 1  # the longest that a question waits for the schema
 SCHEMA_HOLDS_SECONDS = 60
 SETTING_IS_WRONG = ("driver", "url", "role")  # kinds of problem that stop the start
 PLAIN_NAME = re.compile(r"[^./\\\0][^/\\\0]*")
@@ -2003,24 +2104,32 @@ NOT_PLAIN = (
 
 
 class Database:
-    def __init__(self, url: str, settings: Settings) -> None:
-        self._url = url
-        self._seconds = settings.query_seconds
-        self._workspace = Workspace(settings.workspace)
-        self._places = asyncio.Semaphore(QUERIES_AT_ONCE)
+    """Runs the Query tool's SQL and reads the schema, through the helper."""
+
+    def __init__(self, url: str, settings: Settings, workspace: Workspace) -> None:
+        self.helper = DatabaseHelper(url, settings.query_seconds, settings.bounds.temp_root)
+        self._workspace = workspace
         self._schema = Briefing()
         self._schema_holds_until = 0.0
         self._reading_schema: asyncio.Task[object] | None = None
-        self._is_known_to_be_down = False
 
     def check(self) -> None:
-        """At the start. On a thread, since the program that starts us may have an event loop."""
+        """Read the schema as the server starts, and raise `ValueError` if the setting is unusable.
+
+        It uses a thread, since the program that starts the server may have an event loop running.
+        """
+
+        async def read_once() -> Any:
+            async with self.helper.running():
+                return await self._read_schema()
+
         with ThreadPoolExecutor(1) as thread:
-            reply = thread.submit(asyncio.run, self._read_schema()).result()
+            reply = thread.submit(asyncio.run, read_once()).result()
         if reply.get("problem") in SETTING_IS_WRONG:
             raise ValueError(f"ANALYST_DATABASE_URL cannot be used. {reply['text']}")
 
     async def schema(self) -> Briefing:
+        """Return the latest schema, after a short wait for a new reading if one is due."""
         is_reading = self._reading_schema and not self._reading_schema.done()
         if not is_reading and time.monotonic() > self._schema_holds_until:
             self._reading_schema = asyncio.create_task(self._read_schema())
@@ -2029,80 +2138,177 @@ class Database:
         return self._schema
 
     async def _read_schema(self) -> Any:
-        """If it cannot be read, the last one stands, and the next question tries again."""
-        reply = await self._ask(None, SCHEMA_SECONDS)
+        """Read the schema and keep it.
+
+        After a failure the last one stands, and the next question tries again.
+        """
+        reply = await self.helper.ask(SCHEMA, None)
         if "problem" not in reply:
-            self._schema = Briefing(reply["text"], reply["entries"])
+            self._schema = Briefing(reply["text"], reply["entries"], short_text=reply["short"])
             self._schema_holds_until = time.monotonic() + SCHEMA_HOLDS_SECONDS
         elif reply["problem"] == "query":
             warn("schema_not_read", reply["text"])
         return reply
 
     async def run_query(self, session_id: str, sql: str, save_as: str | None) -> str:
-        async with self._places:
-            if not save_as:
-                return await self._query(sql)
-            name = composed(save_as).removesuffix(".parquet") + ".parquet"
-            try:
-                return await self._save(sql, Path(RESULTS, session_id), name)
-            except OSError as error:
-                raise QueryFailed(f"The rows could not be saved: {error.strerror}.") from None
+        """Run the Query tool's SQL, save its rows if asked to, and return text for the model."""
+        if not save_as:
+            return await self._query(PREVIEW, sql)
+        name = to_nfc(save_as).removesuffix(".parquet") + ".parquet"
+        path = Path(RESULTS, session_id, name)
+        if not PLAIN_NAME.fullmatch(name):
+            raise QueryFailed(NOT_PLAIN)
+        try:
+            return f"{await self._save(sql, path)}\nSaved as {path}"
+        except OSError as error:
+            failure = f"The rows could not be saved: {error.strerror}."
+        except QueryFailed as error:
+            failure = str(error)
+        if os.path.isfile(self._workspace.root / path) and failure != NOT_PLAIN:
+            failure += f"\nThe earlier {path} is still there, with its old rows."
+        raise QueryFailed(failure)
 
-    async def _save(self, sql: str, folder: Path, name: str) -> str:
-        with self._workspace.opened(folder) as parent:
-            if not PLAIN_NAME.fullmatch(name) or is_no_regular_file(name, parent):
+    async def _save(self, sql: str, path: Path) -> str:
+        with self._workspace.opened(path.parent) as parent:
+            if is_no_regular_file(path.name, parent):
                 raise QueryFailed(NOT_PLAIN)
             with draft_in(parent) as (draft, file):
-                os.utime(
-                    file.fileno(), (0, time.time() + self._seconds)
-                )  # so that no sweep takes it
-                text = await self._query(sql, file.fileno())
-                os.replace(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
-        return f"{text}\nSaved as {folder / name}"
+                text = await self._query(SAVE, sql, file.fileno())
+                os.replace(draft, path.name, src_dir_fd=parent, dst_dir_fd=parent)
+        return text
 
-    async def _query(self, sql: str, output: int | None = None) -> str:
-        reply = await self._ask(sql, self._seconds, output)
+    async def _query(self, kind: bytes, sql: str, *output: int) -> str:
+        reply = await self.helper.ask(kind, sql, *output)
         if "problem" in reply:
             raise QueryFailed(reply["text"])
         return str(reply["text"])
-
-    async def _ask(self, sql: str | None, seconds: float, output: int | None = None) -> Any:
-        request = {"url": self._url, "seconds": seconds, "sql": sql, "output": output}
-        try:
-            reply = parsed(await exchange_with(DATABASE_PROGRAM, line_of(request), output))
-        except OSError:
-            reply = None
-        reply = reply or {"problem": "query", "text": "The query's process died or did not start."}
-        is_down = reply.get("problem") == "unreachable"
-        if is_down and not self._is_known_to_be_down:
-            warn("database_unreachable", reply["text"])
-        self._is_known_to_be_down = is_down
-        return reply
-
-
-async def exchange_with(command: list[str], request: bytes, descriptor: int | None) -> bytes:
-    """All that the program says. Its input stays open until then, or until this is cancelled."""
-    program = await asyncio.create_subprocess_exec(
-        *command,
-        env={},
-        cwd="/",
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        pass_fds=[descriptor] if descriptor else [],
-    )
-    assert program.stdin and program.stdout
-    try:
-        program.stdin.write(request)
-        return await program.stdout.read()
-    finally:
-        program.stdin.close()
-        await program.wait()
 
 
 def is_no_regular_file(name: str, folder: int) -> bool:
     with suppress(FileNotFoundError):
         return not stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode)
     return False
+
+
+# --- The database helper ---
+# The helper has the driver, the queue and every guard. analyst_kit/database/__init__.py describes
+# how it is started and spoken to.
+
+PREVIEW, SAVE, SCHEMA = b"p", b"f", b"s"  # the kinds of query
+QUERIES_AT_ONCE = 4  # for the whole server: all scripts and the Query tool, but not the schema
+HELPER_SILENCE_SECONDS = 10  # a helper that prints nothing for so long has frozen
+HELPER_RESTART_SECONDS = 0.5
+CERTIFICATE_VARIABLES = ["SSL_CERT_FILE", "SSL_CERT_DIR"]  # the only ones that the helper gets
+LONGEST_SOCKET_PREFIX = 90  # a socket's whole path can have about 100 bytes
+HELPER_DIED = {"problem": "query", "text": "The query's process died or did not start. Try again."}
+
+
+class DatabaseHelper:
+    """Keeps the kit's database helper running, and passes the server's own queries to it."""
+
+    program = (sys.executable, "-I", str(KIT / "database"))
+    _channel: socket.socket
+
+    def __init__(self, url: str, seconds: float, temp_root: Path) -> None:
+        if len(bytes(temp_root)) > LONGEST_SOCKET_PREFIX:
+            temp_root = Path("/tmp", temp_root.name)
+        # Beside the temp root, since a server may empty that as it starts.
+        self.path = f"{temp_root}-{os.urandom(4).hex()}"
+        self._settings = {"url": url, "seconds": seconds, "at_once": QUERIES_AT_ONCE}
+        self._outage = ""
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Keep a helper running during the block."""
+        self._channel, helpers_end = socket.socketpair()
+        self._channel.setblocking(False)
+        with self._channel, helpers_end:
+            keeping = asyncio.create_task(self._keep_running(helpers_end))
+            try:
+                yield
+            finally:
+                keeping.cancel()
+                await asyncio.wait([keeping])
+
+    async def _keep_running(self, channel: socket.socket) -> None:
+        """Listen for commands, and replace the helper or its socket whenever either is lost."""
+        while True:
+            try:
+                with listening_at(self.path) as listener:
+                    while os.path.exists(self.path):  # until a temp cleaner removes it
+                        await self._run(listener=listener.fileno(), channel=channel.fileno())
+                        await self._pause_after("It died or froze, or its socket was removed.")
+            except OSError as error:
+                await self._pause_after(f"It could not be started: {error}")
+
+    async def _pause_after(self, failure: str) -> None:
+        warn("database_helper_failed", failure)
+        await asyncio.sleep(HELPER_RESTART_SECONDS)
+
+    async def _run(self, **descriptors: int) -> None:
+        """Run the helper's process until it exits or freezes, and log the database's outages."""
+        self.process = await asyncio.create_subprocess_exec(
+            *self.program,
+            env=variables_named(CERTIFICATE_VARIABLES),
+            cwd="/",
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            pass_fds=list(descriptors.values()),
+            process_group=0,
+        )
+        assert self.process.stdin and self.process.stdout
+        try:
+            self.process.stdin.write(json_line(self._settings | descriptors))
+            while os.path.exists(self.path) and (report := await next_report(self.process.stdout)):
+                if report.strip():  # an empty line is only a heartbeat
+                    self._note_outage(parse_line(report))
+        finally:
+            with suppress(OSError):
+                os.kill(self.process.pid, signal.SIGKILL)
+            with suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGCONT)  # so that frozen workers can cancel
+            await self.process.communicate()  # until its workers have ended too
+
+    def _note_outage(self, reason: str) -> None:
+        if reason and not self._outage:
+            warn("database_unreachable", reason)
+        self._outage = reason
+
+    async def ask(self, kind: bytes, sql: str | None, *output: int) -> Any:
+        """Wait for the query's turn, and return the helper's reply. Cancelling ends the query."""
+        with suppress(OSError), ExitStack() as stack:
+            link, helpers_end = map(stack.enter_context, socket.socketpair())
+            reader, writer = await asyncio.open_unix_connection(sock=link.dup())
+            stack.callback(writer.close)
+            socket.send_fds(self._channel, [kind], [helpers_end.fileno(), *output])
+            async with asyncio.timeout(3 * HELPER_SILENCE_SECONDS):
+                await reader.read(1)  # the query is queued
+            helpers_end.close()
+            await reader.read(1)  # its turn has come
+            writer.write(json_line({"sql": sql}))
+            return parse_line(await reader.read()) or HELPER_DIED
+        return HELPER_DIED
+
+
+async def next_report(reports: asyncio.StreamReader) -> bytes:
+    """Return the helper's next line, or nothing if it has exited or frozen."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(HELPER_SILENCE_SECONDS):
+            return await reports.readline()
+    return b""
+
+
+@contextmanager
+def listening_at(path: str) -> Iterator[socket.socket]:
+    """Yield a Unix socket that only this user can connect to, and remove it afterwards."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        try:
+            os.chmod(path, 0o600)
+            listener.listen(socket.SOMAXCONN)
+            yield listener
+        finally:
+            Path(path).unlink(missing_ok=True)
 
 
 # --- The record ---
@@ -2115,14 +2321,14 @@ def is_no_regular_file(name: str, folder: int) -> bool:
 # Its writer holds a lock on it, and the kernel frees that if the writer dies. So a locked file is a
 # running turn, and a free one with no ending was interrupted (`missing_ending`).
 #
-# running/<turn id>.stop asks for a turn to be stopped. Its own server makes that file too as it
-# stops the turn, so that a follow-up waits and is not refused.
+# The file running/<turn id>.stop asks for a turn to be stopped. The turn's own server also creates
+# that file when it stops the turn, so that a follow-up waits for the ending and is not refused.
 #
 # Whoever gives a turn a key or a place in an existing conversation, or takes one away, holds
 # running/<session id or digest>.lock. So a frozen replica holds up no other conversation or key.
 
 HANDOVER_SECONDS = 0.25  # a follow-up can arrive before we notice that its sender hung up
-STOPPING_SECONDS = 10  # far longer than a stopped turn takes to put its engine away
+STOPPING_SECONDS = 10  # far longer than a stopped turn takes to close its engine
 ORPHAN_SECONDS = 1.5  # a killed server's engine goes on writing for about 0.6 s
 SWEEP_SECONDS = 60
 KEY_REUSED = "That Idempotency-Key was sent with other fields. Use a new key."
@@ -2133,12 +2339,12 @@ UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
 
 class Record:
-    """The turns of one workspace's conversations, on every replica."""
+    """The files of one workspace's turns, which every replica shares."""
 
     def __init__(self, workspace: Path, key_seconds: float) -> None:
         self._workspace = workspace
         self._key_seconds = key_seconds
-        # By turn id, while anybody writes or reads it, so that its readers share one copy.
+        # Each feed by its turn's id, while anybody writes or reads it, so that readers share it.
         self._in_memory: WeakValueDictionary[str, Feed] = WeakValueDictionary()
 
     def _folder(self) -> Path:
@@ -2150,11 +2356,11 @@ class Record:
     async def locked(
         self, *, session_id: str | None = None, key_digest: str | None = None
     ) -> AsyncIterator[None]:
+        """Hold a conversation's lock, a key's, or both, against every replica."""
         async with AsyncExitStack() as held:
             for name in filter(None, (session_id, key_digest)):
-                await held.enter_async_context(
-                    lock_file(self._folder() / "running" / f"{name}.lock")
-                )
+                path = self._folder() / "running" / f"{name}.lock"
+                await held.enter_async_context(lock_file(path))
             yield
 
     def add(self, head: RecordHead) -> RecordWriter:
@@ -2168,17 +2374,21 @@ class Record:
         return conversation / str(numbers[-1]) if numbers else None
 
     def latest(self, session_id: str) -> RecordedTurn | None:
+        """Return the conversation's latest turn, or None if it has none on record."""
         path = self.latest_path(session_id)
         if path is None:
             return None
         if turn := RecordedTurn.read(path):
             return turn
-        # If it is running, it has another name to be read by.
+        # That file cannot be read, but a running turn also has a name in running/.
         running = (each for each in self.running() if each.session_id == session_id)
         return next(running, RecordedTurn(path))
 
     async def latest_once_settled(self, session_id: str) -> RecordedTurn | None:
-        """A turn that is only putting its engine away does not make its conversation busy."""
+        """Return the conversation's latest turn, after a short wait if that turn is about to end.
+
+        A turn that is only closing its engine must not make its conversation seem busy.
+        """
         waiting_since = time.monotonic()
         is_out_of_patience = False
         while (latest := self.latest(session_id)) and latest.running:
@@ -2186,7 +2396,7 @@ class Record:
                 return latest
             stopping = latest.head and stop_marker(self._folder(), latest.head).exists()
             patience = STOPPING_SECONDS if stopping else HANDOVER_SECONDS
-            # Look once more even then, since a turn that has just ended has no marker either.
+            # Look once more after the time is up, since a turn that just ended has no marker.
             is_out_of_patience = time.monotonic() - waiting_since > patience
             await asyncio.sleep(LOCK_POLL_SECONDS)
         if latest and latest.ending and latest.ending.get("code") == "interrupted":
@@ -2200,23 +2410,27 @@ class Record:
         return list(filter(None, map(RecordedTurn.read, paths)))
 
     def running(self) -> list[RecordedTurn]:
-        turns = map(RecordedTurn.read, files_in(self._folder() / "running"))
+        folder = self._folder() / "running"
+        turns = (RecordedTurn.read(folder / name) for name in names_in(folder))
         return [turn for turn in turns if turn and turn.running]
 
     def holder_of(self, key: str) -> RecordedTurn | None:
-        """A key that cannot be read is an error, since taking it for free could pay twice."""
+        """Return the turn that holds an Idempotency-Key, or None if the key is free.
+
+        A key that cannot be read raises `OSError`, since taking it for free could pay twice.
+        """
         try:
             turn = RecordedTurn.read_or_raise(self._folder() / "keys" / sha256_of(key))
         except FileNotFoundError:
             return None
-        return turn if self._holds_its_key(turn) else None
+        return turn if self._still_holds_key(turn) else None
 
-    def _holds_its_key(self, turn: RecordedTurn) -> bool:
+    def _still_holds_key(self, turn: RecordedTurn) -> bool:
         is_recent = time.time() - turn.modified < self._key_seconds
         return turn.running or (turn.may_have_cost and is_recent)
 
     def feed_of(self, turn: RecordedTurn) -> Feed | None:
-        """None if its file is damaged, or has just gone."""
+        """Return a recorded turn's feed, or None if its file is damaged or has just gone."""
         if turn.head is None:
             return None
         feed = self._in_memory.get(turn.head.id)
@@ -2231,7 +2445,11 @@ class Record:
 
     @asynccontextmanager
     async def deleting(self, session_id: str) -> AsyncIterator[None]:
-        """Under its lock. All that could refuse comes before the block, and the deletion after."""
+        """Delete the conversation's record when the block exits.
+
+        Whatever could refuse the deletion does so before the block. The caller holds the
+        conversation's lock.
+        """
         folder = self._folder()
         for part in (folder, folder / "keys", folder / session_id):
             if part.exists() and not os.access(part, os.W_OK):
@@ -2250,35 +2468,29 @@ class Record:
         with suppress(FileNotFoundError):
             await run_in_threadpool(shutil.rmtree, folder / session_id)
 
-    async def sweep(self) -> None:
-        while True:
-            with suppress(OSError):  # the next round tries again
-                await self.remove_what_is_old()
-            await asyncio.sleep(SWEEP_SECONDS)
-
-    async def remove_what_is_old(self) -> None:
-        """The keys that have expired, and what killed servers left."""
+    async def remove_expired(self) -> None:
+        """Remove the keys that have expired, and the files that killed servers left."""
         await run_in_threadpool(self._remove_leftovers)
         keys = self._folder() / "keys"
-        for path in await run_in_threadpool(older_than, self._key_seconds, keys, "*"):
+        for path in await run_in_threadpool(paths_older_than, self._key_seconds, keys, "*"):
             with suppress(Refusal):
                 async with self.locked(key_digest=path.name):
                     turn = await run_in_threadpool(RecordedTurn.read, path)
-                    if turn and not self._holds_its_key(turn):
+                    if turn and not self._still_holds_key(turn):
                         remove_files(path)
 
     def _remove_leftovers(self) -> None:
-        for path in older_than(SWEEP_SECONDS, self._folder() / "running", "*"):
+        for path in paths_older_than(SWEEP_SECONDS, self._folder() / "running", "*"):
             turn = RecordedTurn.read(path.with_suffix(""))
-            if turn and turn.running:  # its replica is frozen, and will need it or its stop
+            if turn and turn.running:  # its replica is frozen, and will need this file on waking
                 os.utime(path)  # so that its key outlasts a kill
             elif path.suffix != ".lock":
                 remove_files(path)
-        for path in older_than(SWEEP_SECONDS, self._folder(), f"{REHEARSAL}*"):
+        for path in paths_older_than(SWEEP_SECONDS, self._folder(), f"{REHEARSAL}*"):
             shutil.rmtree(path, ignore_errors=True)
 
     def rehearse(self, *, with_a_key: bool) -> None:
-        """Put a turn on record and take it off again. It raises whatever a real one would."""
+        """Put a dummy turn on record and take it off again, raising whatever a real turn would."""
         folder = self._folder()
         name = REHEARSAL + new_turn_id()
         key = name if with_a_key else None
@@ -2291,24 +2503,15 @@ class Record:
                 (folder / name).rmdir()
 
     def is_only_of_other_paths(self) -> bool:
-        """Whether there are conversations on record, and none for this workspace's path."""
+        """Return whether there are conversations on record, but none for this workspace's path."""
         ours = self._folder()
         with unless_unreadable():
             return not any(ours.glob("*-*/1")) and any(ours.parent.glob("*/*-*/1"))
         return False
 
 
-@contextmanager
-def refusing_as_disk_full() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in OUT_OF_DESCRIPTORS:
-            raise
-        raise Refusal("disk_full", Failure.cannot_store(explained(error)).message) from None
-
-
-def explained(error: OSError) -> str:
+def cause_of(error: OSError) -> str:
+    """Return an `OSError`'s message, with advice if the volume lacks locks or hard links."""
     if error.errno in UNSUPPORTED:
         return f"{error.strerror}: the volume must support flock and hard links"
     return str(error.strerror)
@@ -2319,9 +2522,7 @@ def stop_marker(record_folder: Path, head: RecordHead) -> Path:
 
 
 def turn_numbers(conversation: Path) -> list[int]:
-    with unless_unreadable():
-        return sorted(int(name) for name in os.listdir(conversation) if name.isdecimal())
-    return []
+    return sorted(int(name) for name in names_in(conversation) if name.isdecimal())
 
 
 # --- A turn's file ---
@@ -2340,7 +2541,10 @@ NEEDS_NEW_KEY = "This ending is kept for its Idempotency-Key, so another try nee
 
 @dataclass(frozen=True)
 class RecordHead:
-    """What was asked. The fields' names are stored, so they cannot change."""
+    """The first line of a turn's file, which says what was asked.
+
+    The fields' names are stored, so they cannot change.
+    """
 
     id: str
     session_id: str | None  # None in a new conversation, whose id is in its session_start
@@ -2366,7 +2570,7 @@ class RecordHead:
 
     @classmethod
     def parse(cls, line: bytes) -> RecordHead | None:
-        match parsed(line):
+        match parse_line(line):
             case {
                 "id": str(turn_id),
                 "session_id": str() | None,
@@ -2381,12 +2585,13 @@ class RecordHead:
         return None
 
     def line(self) -> bytes:
-        return line_of({"type": "head", "format": RECORD_FORMAT, **vars(self)})
+        return json_line({"type": "head", "format": RECORD_FORMAT, **vars(self)})
 
     def session(self, start: SessionStart | None) -> str | None:
         return start["session_id"] if start else self.session_id
 
     def with_advice(self, ending: Ending, *, keeps_its_key: bool) -> Ending:
+        """Return the ending, with a note that a retry needs a new key if the turn keeps its key."""
         if ending["type"] == "error" and keeps_its_key and self.key:
             return {**ending, "message": f"{ending['message']} {NEEDS_NEW_KEY}"}
         return ending
@@ -2418,10 +2623,11 @@ class RecordWriter:
     def _take_key(self, key_digest: str) -> None:
         name = self._record_folder / "keys" / key_digest
         name.parent.mkdir(exist_ok=True)
-        name.unlink(missing_ok=True)  # a turn's that no longer holds it
+        name.unlink(missing_ok=True)  # left by a turn whose hold on the key has ended
         os.link(self._path, name)
 
     def _take_place(self, session_id: str) -> None:
+        """Link the turn's file into its conversation's folder, under the next number."""
         conversation = self._record_folder / session_id
         conversation.mkdir(exist_ok=True)
         place = conversation / str(max(turn_numbers(conversation), default=0) + 1)
@@ -2429,30 +2635,40 @@ class RecordWriter:
         self._place = place
 
     def enter_conversation(self, session_id: str) -> bool:
-        """Take its place in a new conversation. Nothing awaits between session_start and this."""
+        """Give the turn its number in a new conversation, and return whether that was stored.
+
+        Nothing awaits between the turn's session_start and this.
+        """
         if self._place is None:
             with suppress(OSError):
                 self._take_place(session_id)
         return self._place is not None
 
     def admit(self) -> None:
-        """This must be on disk before the model is asked, or a retry after a kill pays again."""
-        self._unwritten += line_of(ADMITTED)
+        """Record that the turn has a slot, or raise a `Failure` if that cannot be stored.
+
+        It must be on disk before the model is asked, or a retry after a kill would pay again.
+        """
+        self._unwritten += json_line(ADMITTED)
         self.feed.admit()
         try:
             self._flush()
         except OSError as error:
-            raise Failure.cannot_store(explained(error)) from None
+            raise Failure.cannot_store(cause_of(error)) from None
 
     def append(self, event: Progress) -> None:
-        self._write(line_of(event))
+        self._write(json_line(event))
         self.feed.append(event)
 
     def end(self, ending: Ending, *, just_before: Progress | None, if_not_stored: Ending) -> Ending:
-        """Gives the ending that the readers get, which is the one that the record will give."""
+        """Write the turn's last events, and return the ending that its readers get.
+
+        If they do not fit on the disk, that is `if_not_stored`, which later readers of the file
+        will get too.
+        """
         has_begun = self.feed.start is not None
         ending = self.head.with_advice(ending, keeps_its_key=has_begun)
-        last_lines = (line_of(just_before) if just_before else b"") + line_of(ending)
+        last_lines = (json_line(just_before) if just_before else b"") + json_line(ending)
         if self._write_all_or_none(last_lines):
             if just_before:
                 self.feed.append(just_before)
@@ -2465,7 +2681,10 @@ class RecordWriter:
         return ending
 
     def _write(self, lines: bytes) -> None:
-        """What does not fit is kept for the next write, so the file never has a gap."""
+        """Append lines to the file.
+
+        What does not fit is kept for the next write, so the file never has a gap.
+        """
         self._unwritten += lines
         with suppress(OSError):
             self._flush()
@@ -2483,8 +2702,8 @@ class RecordWriter:
             written = os.write(self._descriptor, self._unwritten)
             del self._unwritten[:written]
 
-    def check_in(self) -> bool:
-        """Show that the turn is alive, and say whether any replica has asked for it to stop."""
+    def heartbeat(self) -> bool:
+        """Renew the file's time, and return whether any replica has asked for the turn to stop."""
         with suppress(OSError):
             os.utime(self._path)
         return os.path.exists(self._stop_marker)
@@ -2494,21 +2713,27 @@ class RecordWriter:
             self._stop_marker.touch()
 
     async def trim_previous_turn(self) -> None:
-        """Only the latest turn can be read again, so the one before needs only its ending."""
+        """Drop the events in the middle of the turn before this one.
+
+        Only a conversation's latest turn can be streamed again.
+        """
         if self._place and self._place.name != "1":
             previous = self._place.with_name(str(int(self._place.name) - 1))
             with suppress(OSError):
                 if previous.stat().st_size > BLOCK_BYTES:
                     await asyncio.to_thread(trim, previous, self._path.with_suffix(".trimmed"))
 
-    def end_anyhow(self, files: list[str]) -> None:
-        """For a turn whose `end` was never reached, or failed. Nothing here can raise."""
+    def ensure_ending(self, files: list[str]) -> None:
+        """End the turn with `engine_failed` if `end` was never reached or failed.
+
+        This never raises.
+        """
         if self.feed.ending is None:
             start = self.feed.start
             error = Failure("engine_failed").event(
                 self.head.session(start), files if start else None
             )
-            self._write(line_of(error))
+            self._write(json_line(error))
             self.feed.append(error)
 
     def close(self) -> None:
@@ -2518,22 +2743,26 @@ class RecordWriter:
 
 
 def trim(path: Path, draft: Path) -> None:
-    """It is replaced and not cut, so that its key and its readers keep the whole file."""
+    """Replace a finished turn's file with one that has only its head, `session_start` and ending.
+
+    This writes a new file, so that the idempotency key's hard link and any open reader still have
+    every event.
+    """
     turn = RecordedTurn.read(path)
     if turn and turn.head and turn.ending:
         kept = filter(None, (turn.start, turn.ending))
         with open(create_file(draft), "wb") as file:
-            file.write(turn.head.line() + b"".join(map(line_of, kept)))
+            file.write(turn.head.line() + b"".join(map(json_line, kept)))
         os.replace(draft, path)
 
 
 @dataclass(frozen=True)
 class RecordedTurn:
-    """A turn's file at one moment, less the events in its middle."""
+    """A turn's file as it was read at one moment, less the events in its middle."""
 
     path: Path
     running: bool = False
-    modified: float = 0.0  # a running turn renews this, so it is when a killed one was killed
+    modified: float = 0.0  # a running turn keeps renewing this, so it dates a kill
     head: RecordHead | None = None  # None if the file is damaged
     admitted: bool = False
     start: SessionStart | None = None
@@ -2541,6 +2770,7 @@ class RecordedTurn:
 
     @classmethod
     def read(cls, path: Path) -> RecordedTurn | None:
+        """Read a turn's file, or return None if it is missing or cannot be read."""
         with unless_unreadable():
             return cls.read_or_raise(path)
         return None
@@ -2548,24 +2778,28 @@ class RecordedTurn:
     @classmethod
     def read_or_raise(cls, path: Path) -> RecordedTurn:
         with path.open("rb") as file:
-            # Ask before reading. Asked after, a turn that ended in between would seem interrupted.
+            # Test the lock first. Otherwise a turn that ended in between would seem interrupted.
             running = is_being_written(file.fileno())
             status = os.fstat(file.fileno())
             head = RecordHead.parse(file.readline())
-            first_events = (parsed(file.readline()), parsed(file.readline()))
+            first_events = (parse_line(file.readline()), parse_line(file.readline()))
             admitted = ADMITTED in first_events
             start = next(filter(is_start, first_events), None)
             ending = None
             if head and not running:
                 last_line = next(lines_backwards(file), b"")
-                ending = parsed(last_line) if last_line.endswith(b"\n") else None
+                ending = parse_line(last_line) if last_line.endswith(b"\n") else None
                 if not is_ending(ending):
                     ending = missing_ending(head, start, status, admitted=admitted)
             return cls(path, running, status.st_mtime, head, admitted, start, ending)
 
     @property
     def may_have_cost(self) -> bool:
-        """With a slot, its question can reach the model before its server hears that it began."""
+        """Whether the turn may have reached the model, and so have been paid for.
+
+        A killed turn that had a slot counts, since its question can reach the model before its
+        session_start is written.
+        """
         was_killed = self.ending is not None and self.ending.get("code") == "interrupted"
         return self.start is not None or (self.admitted and was_killed)
 
@@ -2601,36 +2835,46 @@ class FileFeed(Feed):
                 return  # another reader has looked meanwhile
             await asyncio.sleep(FOLLOW_SECONDS if self._caught_up else 0)
             try:
-                self._take_in(*await run_in_threadpool(self._read_on))
+                self._consume(*await run_in_threadpool(self._read_more))
             except OSError as error:
                 self._give_up(error)
 
-    def _read_on(self) -> tuple[bytes, bool, os.stat_result]:
-        """It changes nothing, since the reader who waits for it may leave."""
-        # Ask before reading. Asked after, a turn that ended in between would seem interrupted.
+    def _read_more(self) -> tuple[bytes, bool, os.stat_result]:
+        """Return the file's next bytes, whether its turn is still running, and its status.
+
+        It changes no state, since the reader who waits for it may leave.
+        """
+        # Test the lock first. Otherwise a turn that ended in between would seem interrupted.
         running = is_being_written(self._descriptor)
         chunk = os.pread(self._descriptor, FOLLOW_BYTES, self._position)
         return chunk, running, os.fstat(self._descriptor)
 
-    def _take_in(self, chunk: bytes, running: bool, status: os.stat_result) -> None:
+    def _consume(self, chunk: bytes, running: bool, status: os.stat_result) -> None:
+        """Add the events in newly read bytes of the turn's file to this feed.
+
+        If the turn's server died before it wrote an ending, add the ending that says so.
+        """
         self._position += len(chunk)
         self._caught_up = running and len(chunk) < FOLLOW_BYTES
         self._partial_line += chunk
         if b"\n" in chunk:
             *lines, self._partial_line = self._partial_line.split(b"\n")
             for line in lines:
-                self._take(parsed(line))
+                self._consume_event(parse_line(line))
         if not (chunk or running or self.ending):
             self.append(missing_ending(self._head, self.start, status, admitted=self.admitted))
 
-    def _take(self, event: Any) -> None:
+    def _consume_event(self, event: Any) -> None:
         if event == ADMITTED:
             self.admit()
-        elif is_start(event) or is_ending(event) or is_in_the_middle(event):  # skip a damaged line
+        elif is_start(event) or is_ending(event) or is_progress(event):  # skip a damaged line
             self.append(event)
 
     def _give_up(self, error: OSError) -> None:
-        """This is not the turn's ending, so a reader who comes back goes on from its last event."""
+        """End the feed with an error, because the turn's file cannot be read.
+
+        This is not the turn's own ending, so a reader who comes back goes on from its last event.
+        """
         self.is_broken = True
         self.ending_id = f"{self._head.id}-{self.count}"
         message = f"The turn's record cannot be read ({error.strerror}). Rejoin it later."
@@ -2638,6 +2882,7 @@ class FileFeed(Feed):
 
 
 def is_being_written(descriptor: int) -> bool:
+    """Return whether a running turn's server holds the lock on this file."""
     if os.fstat(descriptor).st_size == 0:
         return False  # its writer is about to lock it, and must not wait for us
     try:
@@ -2652,7 +2897,10 @@ def is_being_written(descriptor: int) -> bool:
 def missing_ending(
     head: RecordHead, start: SessionStart | None, status: os.stat_result, *, admitted: bool
 ) -> Ending:
-    """A killed server writes nothing more, so every reader works out the same ending."""
+    """Return the ending of a turn whose file has none: `interrupted`, or `disk_full`.
+
+    A killed server writes nothing more, so every reader works out the same ending.
+    """
     if stat.S_IMODE(status.st_mode) == ENDING_LOST:
         ending = Failure.not_stored().event(head.session(start))
         return head.with_advice(ending, keeps_its_key=start is not None)
@@ -2674,20 +2922,23 @@ def is_ending(event: object) -> bool:
     return False
 
 
-def is_in_the_middle(event: object) -> bool:
-    """Of any type, since a later release may have written it."""
+def is_progress(event: object) -> bool:
+    """Return whether a stored line is an event between the start and the ending.
+
+    Its type may be unknown, since a later release may have written it.
+    """
     match event:
         case {"type": str(kind)}:
             return kind not in ("session_start", "complete", "error")
     return False
 
 
-def line_of(value: Mapping[str, object]) -> bytes:
+def json_line(value: Mapping[str, object]) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
-def parsed(line: bytes | bytearray) -> Any:
-    """None for a damaged line."""
+def parse_line(line: bytes | bytearray) -> Any:
+    """Return the JSON value on a line, or None if the line is damaged."""
     try:
         return json.loads(line)
     except (ValueError, RecursionError):
@@ -2696,17 +2947,18 @@ def parsed(line: bytes | bytearray) -> Any:
 
 # --- The workspace ---
 
-SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
-MAX_NAME_BYTES = 255
-MAX_FOLDER_DEPTH = 500  # `rmtree` takes a frame of the stack and a descriptor for each level
-CROSSED = "An upload and the deletion of its folder crossed. See what is there, and try again."
-FOLDER_BUSY = "Another upload or deletion is holding that folder. Try again shortly."
-ABANDONED_SECONDS = 120  # a live upload, on any replica, writes to its draft more often
-Visit = Callable[[os.DirEntry[str], str], None]  # given each file, and its path
-Check = Callable[["Version | None"], None]  # raises if the file may not be changed
+DRAFT = re.compile(r"\.upload-[0-9a-f]+")  # a file that the server has yet to finish
+MOST_LINKS = 40  # the kernel follows no more
+AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+RESULTS_BLOCKED = (
+    f"A file named {RESULTS} is where the folder of results belongs, "
+    "so the agent can save nothing. Rename or delete it."
+)
 
 
 class Version(NamedTuple):
+    """What identifies one state of a file, for ETags and for noticing changes."""
+
     inode: int
     size: int
     modified: float
@@ -2722,66 +2974,99 @@ class Version(NamedTuple):
 
     @property
     def last_modified(self) -> int:
-        return math.floor(in_calendar(self.modified))
+        return math.floor(clamp_to_calendar(self.modified))
 
     @property
     def content(self) -> object:
-        """The part that stays the same when an upload's draft is renamed."""
+        """The part of a version that stays the same when an upload's draft is renamed."""
         return self.inode, self.size, self.modified
 
 
 class Workspace:
-    """The agent's folder as clients see it: regular files, with no dotted part and no way out."""
+    """The agent's folder as clients see it: regular files, with no dotted part and no way out.
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._watchers: set[Artifacts] = set()
-        self._scanner = ThreadPoolExecutor(1)  # more would crowd out the event loop
+    The server has no sandbox, and a command can leave a link anywhere that it may write. So a name
+    is first resolved to a plain path, and that path is then reached through no link, by `opened`.
+    To read, any link that stays in the workspace is resolved. To change, only an operator's is.
+    """
+
+    def __init__(self, bounds: Bounds) -> None:
+        self.root = bounds.workspace
+        self.writable = [Path(folder) for folder in (RESULTS, *bounds.writable)]
 
     def why_missing(self) -> str | None:
-        if os.path.isdir(self._root):
+        if os.path.isdir(self.root):
             return None
-        return f"Working directory does not exist: {self._root}"
+        return f"Working directory does not exist: {self.root}"
 
-    def watch(self, watcher: Artifacts) -> None:
-        """Tell it of each change that a client is about to make."""
-        self._watchers.add(watcher)
+    def why_results_cannot_be_saved(self) -> str | None:
+        return RESULTS_BLOCKED if os.path.isfile(self.root / RESULTS) else None
 
-    def unwatch(self, watcher: Artifacts) -> None:
-        self._watchers.remove(watcher)
+    def locate(self, name: str, resolve: Callable[[Path], str] = os.path.realpath) -> Path | None:
+        """Return the path in the workspace that a client's name leads to.
 
-    def locate(self, name: str) -> Path | None:
-        """Where `name` really is, relative to the workspace, if clients may have it."""
+        Return None if it leads outside, or has a dotted part.
+        """
         try:
-            real = Path(os.path.realpath(self._root / self._spelled(name)))
-            path = real.relative_to(os.path.realpath(self._root))
+            real = Path(resolve(self.root / self.spelling_on_disk(name)))
+            path = real.relative_to(os.path.realpath(self.root))
         except ValueError:
             return None
         is_hidden = any(part.startswith(".") for part in (*name.split("/"), *path.parts))
         return None if is_hidden else path
 
-    def _spelled(self, name: str) -> str:
-        """With each part's accents as the disk has them, or else composed, as people type them."""
+    def locate_to_change(self, name: str) -> Path | None:
+        """Return the path that an upload or a deletion of that name would change.
+
+        It is like `locate`, but leaves unresolved any link in a folder that the agent can write.
+        """
+        return self.locate(name) and self.locate(name, self._resolve_operators_links)
+
+    def _resolve_operators_links(self, path: Path) -> str:
+        """Resolve a path's links, up to the first that lies in a folder the agent can write."""
+        for _ in range(MOST_LINKS):
+            link = next(filter(os.path.islink, (*reversed(path.parents), path)), None)
+            if link is None or self._is_in_a_writable_folder(Path(os.path.normpath(link))):
+                break
+            path = link.parent / link.readlink() / path.relative_to(link)
+        return os.path.normpath(path)
+
+    def _is_in_a_writable_folder(self, path: Path) -> bool:
+        # By identity, since a Mac reaches a folder in any letter case.
+        writable = {folder_identity(self.root / folder) for folder in self.writable} - {None}
+        return not writable.isdisjoint(map(folder_identity, path.parents))
+
+    def check_crosses_no_link(self, path: Path, code: str) -> None:
+        """Refuse a path from `locate_to_change` if one of its folders is still a link."""
+        for folder in reversed(path.parents[:-1]):
+            if os.path.islink(self.root / folder):
+                cause = f"{folder} is a link in a folder that the agent can write"
+                raise Refusal(code, f"{cause}, so it is not followed. Give the file's own path.")
+
+    def spelling_on_disk(self, name: str) -> str:
+        """Return the name with each part's accents encoded as on the disk, or else as NFC."""
         spelled = ""
         for part in re.split("(/)", name):
             if not part.isascii():
-                forms = (part, composed(part), unicodedata.normalize("NFD", part))
-                on_disk = (each for each in forms if os.path.lexists(self._root / (spelled + each)))
-                part = next(on_disk, composed(part))
+                forms = (part, to_nfc(part), unicodedata.normalize("NFD", part))
+                on_disk = (each for each in forms if os.path.lexists(self.root / (spelled + each)))
+                part = next(on_disk, to_nfc(part))
             spelled += part
         return spelled
 
     @contextmanager
     def opened(self, subfolder: Path, *, create: bool = False) -> Iterator[int]:
-        """A folder, reached through no link: the agent could plant one after `locate` looked."""
-        as_folder = os.O_RDONLY | os.O_DIRECTORY
-        descriptor = os.open(self._root, as_folder)
+        """Yield the descriptor of a folder in the workspace, following no link on the way.
+
+        A command could plant a link after `locate` has looked.
+        """
+        descriptor = os.open(self.root, AS_FOLDER)
         try:
             for part in subfolder.parts:
                 if create:
                     with suppress(FileExistsError):
                         os.mkdir(part, dir_fd=descriptor)
-                child = os.open(part, as_folder | os.O_NOFOLLOW, dir_fd=descriptor)
+                child = os.open(part, AS_FOLDER | os.O_NOFOLLOW, dir_fd=descriptor)
                 os.close(descriptor)
                 descriptor = child
             yield descriptor
@@ -2789,7 +3074,10 @@ class Workspace:
             os.close(descriptor)
 
     def make_folders(self, own: Path, shared: list[Path]) -> None:
-        """Those that can be made. A read-only workspace still answers questions."""
+        """Create a conversation's folder and the shared writable ones, where that is possible.
+
+        A failure is ignored, since a read-only workspace still answers questions.
+        """
         with suppress(OSError), self.opened(own.parent) as parent:
             if stat.S_ISLNK(os.lstat(own.name, dir_fd=parent).st_mode):
                 os.unlink(own.name, dir_fd=parent)
@@ -2797,188 +3085,36 @@ class Workspace:
             with suppress(OSError), self.opened(folder, create=True):
                 pass
 
-    def copy_hard_links(self, folder: Path) -> None:
-        """No command can make one, but one that is there would let it change an input."""
-        is_plain = self.locate(str(folder)) == folder
-        for parent, _, names in os.walk(self._root / folder) if is_plain else ():
-            for path in (Path(parent, name) for name in names):
-                if has_another_name(path):
-                    os.replace(shutil.copy2(path, path.with_name(new_draft_name())), path)
-
     def remove_if_empty(self, folder: Path) -> None:
         with suppress(OSError), self.opened(folder.parent) as parent:
             os.rmdir(folder.name, dir_fd=parent)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[int]:
+        """Yield the descriptor of the file that a client names, or refuse with `not_found`."""
         path = self.locate(name)
         if path is None:
             raise Refusal("not_found", NO_SUCH_FILE)
         with ExitStack() as held:
-            with refusing("not_found", NO_SUCH_FILE), self.opened(path.parent) as parent:
+            with refusing(BAD_PATH, "not_found", NO_SUCH_FILE), self.opened(path.parent) as parent:
                 descriptor = held.enter_context(regular_file(path.name, parent))
             yield descriptor
-
-    async def upload(
-        self, path: Path, chunks: AsyncIterator[bytes], check: Check
-    ) -> tuple[Version | None, Version]:
-        """Write a draft, and swap it in once it is whole. Gives the old version and the new."""
-
-        def swap() -> tuple[Version | None, Version]:
-            old = self._version(path)
-            check(old)
-            os.replace(draft, path.name, src_dir_fd=draft_folder, dst_dir_fd=parent)
-            return old, Version.of(os.stat(path.name, dir_fd=parent))
-
-        self._check_can_hold_a_file(path)
-        check(self._version(path))  # early too, to spare the client a long upload
-        # Missing folders are made only at the swap, so that a failed upload leaves none.
-        nearest = next(each for each in path.parents if (self._root / each).exists())
-        with (
-            refusing_if_crossed(),
-            self.opened(nearest) as draft_folder,
-            draft_in(draft_folder) as (draft, file),
-        ):
-            written = await fill(file, self._mode(path), chunks)
-            os.stat(draft, dir_fd=draft_folder)  # if its folder was deleted, make no new one
-            self._expect(str(path), written)
-            with self.opened(path.parent, create=True) as parent:
-                await take_lock(parent, FOLDER_BUSY)  # the check and the swap are one step
-                return await run_in_threadpool(swap)
-
-    def _check_can_hold_a_file(self, path: Path) -> None:
-        if len(path.parent.parts) > MAX_FOLDER_DEPTH:
-            raise OSError(errno.ENAMETOOLONG, f"It is over {MAX_FOLDER_DEPTH} folders deep")
-        if (self._root / path).is_dir():
-            raise OSError(errno.EISDIR, "It is a folder, so add a slash and a file name")
-        if any(len(os.fsencode(part)) > MAX_NAME_BYTES for part in path.parts):
-            raise OSError(errno.ENAMETOOLONG, f"A name in it is over {MAX_NAME_BYTES} bytes")
-
-    async def remove(self, name: str, recursive: bool, check: Check) -> None:
-        def unlink() -> None:
-            check(self._version(path))
-            if is_folder:
-                with refusing_if_crossed():
-                    check_depth(self._root / path)
-                    shutil.rmtree(path.name, dir_fd=parent)
-            else:
-                os.unlink(path.name, dir_fd=parent)
-
-        # Only the folder is resolved, so that a link is removed itself and not what it leads to.
-        subfolder = self.locate(os.path.dirname(name))
-        if not name or subfolder is None or self.locate(name) is None:
-            raise Refusal("not_found", NO_SUCH_FILE)
-        path = subfolder / os.path.basename(self._spelled(name))
-        with self.opened(subfolder) as parent:
-            is_folder = stat.S_ISDIR(os.lstat(path.name, dir_fd=parent).st_mode)
-            if is_folder and not recursive:
-                cure = "To remove it and all that it holds, add ?recursive=true"
-                raise Refusal("not_found", f"That is a folder. {cure}")
-            if is_folder and path != Path(self._spelled(name)):
-                cause = "That folder is reached through a link."
-                raise Refusal("not_found", f"{cause} Give its own path.")
-            check(self._version(path))
-            doomed = await self.scan(f"{path}/") if is_folder else [str(path)]
-            for each in doomed:
-                self._expect(each, None)
-            await take_lock(parent, FOLDER_BUSY)
-            await run_in_threadpool(unlink)
-
-    def _version(self, path: Path) -> Version | None:
-        try:
-            return Version.of(os.stat(self._root / path))
-        except FileNotFoundError:
-            return None
-
-    def _mode(self, path: Path) -> int | None:
-        """The permissions that an upload over that file keeps, which are never its set-id bits."""
-        try:
-            return os.stat(self._root / path).st_mode & 0o777
-        except FileNotFoundError:
-            return None
-
-    def _expect(self, path: str, version: Version | None) -> None:
-        for watcher in self._watchers:
-            watcher.expect(path, version)
-
-    async def sweep(self) -> None:
-        """Clear the drafts of uploads whose server was killed."""
-        while True:
-            with suppress(OSError):  # the next round tries again
-                await self._visit("", None, lambda entry, _: remove_if_abandoned(entry))
-            await asyncio.sleep(ABANDONED_SECONDS)
-
-    async def scan(self, prefix: str, *, skip: re.Pattern[str] | None = None) -> dict[str, Version]:
-        """The files whose paths begin so, less those in folders whose paths match `skip`."""
-        found: dict[str, Version] = {}
-
-        def note(entry: os.DirEntry[str], path: str) -> None:
-            is_listed = not entry.name.startswith(".") and entry.is_file()
-            if is_listed and (not entry.is_symlink() or self.locate(path)):
-                found[path] = Version.of(entry.stat())
-
-        await self._visit(prefix, skip, note)
-        return found
-
-    async def _visit(self, prefix: str, skip: re.Pattern[str] | None, visit: Visit) -> None:
-        walk = self._walk(prefix, skip, visit)
-        loop = asyncio.get_running_loop()
-        has_more = True
-        while has_more:
-            steps = await loop.run_in_executor(self._scanner, list, islice(walk, SCAN_SLICE))
-            has_more = len(steps) == SCAN_SLICE
-
-    def _walk(self, prefix: str, skip: re.Pattern[str] | None, visit: Visit) -> Iterator[None]:
-        """Yields at each entry, so that it can be run in slices."""
-        top = self._spelled(prefix[: prefix.rfind("/") + 1])
-        is_plain = not top or f"{self.locate(top)}/" == top  # it has no link and no dotted part
-        folders = [top] if is_plain else []
-        prefix = composed(prefix)
-        while folders:
-            folder = folders.pop()
-            with unless_unreadable(), os.scandir(self._root / folder) as entries:
-                for entry in entries:
-                    yield
-                    path = folder + entry.name
-                    if not composed(path).startswith(prefix):
-                        continue
-                    if not entry.is_dir(follow_symlinks=False):
-                        with suppress(OSError):  # files come and go under us
-                            visit(entry, path)
-                    elif not (entry.name.startswith(".") or (skip and skip.match(f"{path}/"))):
-                        folders.append(f"{path}/")
-
-
-@contextmanager
-def refusing_if_crossed() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
-            raise
-        raise Refusal("changed", CROSSED, status=409) from None
 
 
 @contextmanager
 def regular_file(name: str, folder: int | None = None) -> Iterator[int]:
+    """Open a file for reading and yield its descriptor, unless it is a link or a special file."""
     # Without O_NONBLOCK, opening a named pipe would hang the server.
-    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-    try:
+    with opened_descriptor(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, folder) as descriptor:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise OSError(errno.EINVAL, "It is not a regular file")
         yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def new_draft_name() -> str:
-    return f".upload-{uuid.uuid4().hex}"
 
 
 @contextmanager
 def draft_in(folder: int) -> Iterator[tuple[str, BinaryIO]]:
-    """A new file and its name. Unless the block renames it, it is removed."""
-    name = new_draft_name()
+    """Yield the name of a new file in the folder, and the file. It is removed unless renamed."""
+    name = f".upload-{uuid.uuid4().hex}"
     descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
     try:
         with open(descriptor, "wb") as file:
@@ -2988,10 +3124,205 @@ def draft_in(folder: int) -> Iterator[tuple[str, BinaryIO]]:
             os.unlink(name, dir_fd=folder)
 
 
-async def fill(file: BinaryIO, mode: int | None, chunks: AsyncIterator[bytes]) -> Version:
-    if mode is not None:
+def to_nfc(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+# --- Scanning the workspace ---
+
+SCAN_SLICE = 500  # entries; scans take turns, so that a large one holds up no other
+ABANDONED_SECONDS = 120  # a live upload, on any replica, writes to its draft more often
+# Called with each file, its path in the workspace, and its folder's descriptor.
+Visit = Callable[[os.DirEntry[str], str, int], None]
+
+
+class Scanner:
+    """Walks the workspace, through no link and into no dotted folder."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._thread = ThreadPoolExecutor(1)  # more would crowd out the event loop
+
+    async def scan(self, prefix: str, *, skip: re.Pattern[str] | None = None) -> dict[str, Version]:
+        """Return the files whose paths begin with `prefix`, less folders that match `skip`."""
+        found: dict[str, Version] = {}
+
+        def note(entry: os.DirEntry[str], path: str, folder: int) -> None:
+            status = entry.stat(follow_symlinks=False)
+            if entry.is_symlink() and (target := self._workspace.locate(path)):
+                with self._workspace.opened(target.parent) as parent:
+                    status = os.lstat(target.name, dir_fd=parent)
+            if stat.S_ISREG(status.st_mode) and not entry.name.startswith("."):
+                found[path] = Version.of(status)
+
+        await self._run_in_slices(self._walk(prefix, skip, note))
+        return found
+
+    async def remove_abandoned_drafts(self) -> None:
+        """Remove the drafts of uploads whose server was killed."""
+
+        def remove_if_abandoned(entry: os.DirEntry[str], path: str, folder: int) -> None:
+            if DRAFT.fullmatch(entry.name) and entry.stat().st_mtime < oldest_alive:
+                os.unlink(entry.name, dir_fd=folder)
+
+        oldest_alive = time.time() - ABANDONED_SECONDS
+        await self._run_in_slices(self._walk("", None, remove_if_abandoned))
+
+    async def _run_in_slices(self, walk: Iterator[None]) -> None:
+        loop = asyncio.get_running_loop()
+        has_more = True
+        while has_more:
+            steps = await loop.run_in_executor(self._thread, list, islice(walk, SCAN_SLICE))
+            has_more = len(steps) == SCAN_SLICE
+
+    def _walk(self, prefix: str, skip: re.Pattern[str] | None, visit: Visit) -> Iterator[None]:
+        """Call `visit` for each file under the prefix, and yield at each entry of a folder."""
+        top = self._workspace.spelling_on_disk(prefix[: prefix.rfind("/") + 1])
+        prefix = to_nfc(prefix)
+        folders = []  # each with the status that it had in its parent
+        if self._workspace.locate(top) == Path(top) and "//" not in top:  # no link, no dotted part
+            with unless_unreadable(), self._workspace.opened(Path(top)) as descriptor:
+                folders.append((top, os.fstat(descriptor)))
+        while folders:
+            folder, status = folders.pop()
+            with (
+                unless_unreadable(),
+                opened_descriptor(self._workspace.root / folder, AS_FOLDER) as descriptor,
+                os.scandir(descriptor) as entries,
+            ):
+                is_same_folder = os.path.samestat(os.fstat(descriptor), status)  # and no new link
+                for entry in entries if is_same_folder else ():
+                    yield
+                    path = folder + entry.name
+                    if not to_nfc(path).startswith(prefix):
+                        continue
+                    with suppress(OSError):  # files come and go under us
+                        if not entry.is_dir(follow_symlinks=False):
+                            visit(entry, path, descriptor)
+                        elif not (entry.name.startswith(".") or (skip and skip.match(f"{path}/"))):
+                            folders.append((f"{path}/", entry.stat(follow_symlinks=False)))
+
+
+# --- Uploads and deletions ---
+
+MAX_NAME_BYTES = 255
+MAX_FOLDER_DEPTH = 500  # `rmtree` takes a frame of the stack and a descriptor for each level
+STAY_INSIDE = "The path must stay in the workspace, and no part of it may begin with a dot."
+CROSSED = "An upload and the deletion of its folder crossed. See what is there, and try again."
+FOLDER_BUSY = "Another upload or deletion is holding that folder. Try again shortly."
+PATH_TOO_LONG = "A path in that folder is too long. Ask the agent to delete it."
+Check = Callable[[Version | None], None]  # raises if the file may not be changed
+
+
+class ClientEdits:
+    """Uploads and deletes files for clients, and tells running turns that a client did so."""
+
+    def __init__(self, workspace: Workspace, scanner: Scanner) -> None:
+        self.watchers: set[Artifacts] = set()
+        self._workspace = workspace
+        self._scanner = scanner
+
+    async def upload(
+        self, name: str, chunks: AsyncIterator[bytes], check: Check
+    ) -> tuple[Version | None, Version]:
+        """Write a draft, swap it in once it is whole, and return the old version and the new."""
+        path = self._place_for_upload(name)
+
+        def swap() -> tuple[Version | None, Version]:
+            old = self._version(path)
+            check(old)
+            os.replace(draft, path.name, src_dir_fd=draft_folder, dst_dir_fd=parent)
+            return old, Version.of(os.stat(path.name, dir_fd=parent))
+
+        check(self._version(path))  # early too, to spare the client a long upload
+        # Missing folders are made only at the swap, so that a failed upload leaves none.
+        nearest = next(each for each in path.parents if (self._workspace.root / each).exists())
+        with (
+            refusing({errno.ENOENT}, "changed", CROSSED, 409),
+            self._workspace.opened(nearest) as draft_folder,
+            draft_in(draft_folder) as (draft, file),
+        ):
+            written = await write_body(file, chunks, status_or_none(self._workspace.root / path))
+            os.stat(draft, dir_fd=draft_folder)  # if its folder was deleted, make no new one
+            for turn in self.watchers:
+                turn.client_uploads.add((str(path), written.content))
+            with self._workspace.opened(path.parent, create=True) as parent:
+                await take_lock(parent, FOLDER_BUSY)  # the check and the swap are one step
+                return await run_in_threadpool(swap)
+
+    def _place_for_upload(self, name: str) -> Path:
+        """Return the path that an upload of that name would take, or raise if it can take none."""
+        path = self._workspace.locate_to_change(name)
+        if path is None:
+            raise Refusal("invalid", STAY_INSIDE)
+        if len(path.parent.parts) > MAX_FOLDER_DEPTH:
+            raise OSError(errno.ENAMETOOLONG, f"It is over {MAX_FOLDER_DEPTH} folders deep")
+        self._workspace.check_crosses_no_link(path, "invalid")
+        is_for_the_agent = any(folder.is_relative_to(path) for folder in self._workspace.writable)
+        is_reserved = is_for_the_agent or CONVERSATION_FOLDER.fullmatch(f"{path}/")
+        if is_reserved or (self._workspace.root / path).is_dir():
+            raise OSError(errno.EISDIR, "It is a folder, so add a slash and a file name")
+        if any(len(os.fsencode(part)) > MAX_NAME_BYTES for part in path.parts):
+            raise OSError(errno.ENAMETOOLONG, f"A name in it is over {MAX_NAME_BYTES} bytes")
+        return path
+
+    async def remove(self, name: str, recursive: bool, check: Check) -> None:
+        """Delete a file, a link or, if `recursive`, a folder with all that it holds."""
+
+        def unlink() -> None:
+            check(self._version(path))
+            if is_folder:
+                with refusing({errno.ENOENT, errno.ENOTEMPTY}, "changed", CROSSED, 409):
+                    check_depth(self._workspace.root / path)
+                    shutil.rmtree(path.name, dir_fd=parent)
+            else:
+                os.unlink(path.name, dir_fd=parent)
+
+        # Only the folder is resolved, so that a link is removed itself and not what it leads to.
+        subfolder = self._workspace.locate_to_change(os.path.dirname(name))
+        if not name or subfolder is None or self._workspace.locate(name) is None:
+            raise Refusal("not_found", NO_SUCH_FILE)
+        as_named = Path(self._workspace.spelling_on_disk(name))
+        path = subfolder / as_named.name
+        self._workspace.check_crosses_no_link(path, "not_found")
+        with self._workspace.opened(subfolder) as parent:
+            is_folder = stat.S_ISDIR(os.lstat(path.name, dir_fd=parent).st_mode)
+            if is_folder and not recursive:
+                cure = "To remove it and all that it holds, add ?recursive=true"
+                raise Refusal("not_found", f"That is a folder. {cure}")
+            if is_folder and path != as_named:
+                cause = "That folder is reached through a link."
+                raise Refusal("not_found", f"{cause} Give its own path.")
+            check(self._version(path))
+            with self._deleting(await self._scanner.scan(f"{path}/") if is_folder else [str(path)]):
+                await take_lock(parent, FOLDER_BUSY)
+                await run_in_threadpool(unlink)
+
+    @contextmanager
+    def _deleting(self, paths: Iterable[str]) -> Iterator[None]:
+        """Tell running turns that a client deletes these files, and take back any that are left."""
+        for turn in self.watchers:
+            turn.client_deletions.update(paths)
+        try:
+            yield
+        except BaseException:
+            left = {path for path in paths if os.path.lexists(self._workspace.root / path)}
+            for turn in self.watchers:
+                turn.client_deletions -= left
+            raise
+
+    def _version(self, path: Path) -> Version | None:
+        status = status_or_none(self._workspace.root / path)
+        return Version.of(status) if status else None
+
+
+async def write_body(
+    file: BinaryIO, chunks: AsyncIterator[bytes], old: os.stat_result | None
+) -> Version:
+    """Write an upload's body to its draft, with the old file's permissions less any set-id bit."""
+    if old:
         with suppress(PermissionError):  # some shares have no modes
-            os.fchmod(file.fileno(), mode)
+            os.fchmod(file.fileno(), old.st_mode & 0o777)
     async for chunk in chunks:
         await run_in_threadpool(file.write, chunk)
         file.flush()
@@ -3003,34 +3334,15 @@ async def fill(file: BinaryIO, mode: int | None, chunks: AsyncIterator[bytes]) -
 
 
 def check_depth(top: Path) -> None:
-    """Before anything is deleted, so that a refusal loses nothing."""
+    """Refuse a folder that is too deep to be deleted whole, before any of it is deleted."""
     level = [str(top)]
-    for _ in range(MAX_FOLDER_DEPTH):
-        level = [subfolder for folder in level for subfolder in subfolders_of(folder)]
+    with refusing({errno.ENAMETOOLONG}, "invalid", PATH_TOO_LONG):
+        for _ in range(MAX_FOLDER_DEPTH):
+            entries = (entry for folder in level for entry in os.scandir(folder))
+            level = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
     if level:
         cause = f"That folder is over {MAX_FOLDER_DEPTH} folders deep."
         raise Refusal("invalid", f"{cause} Delete its deeper part first, or ask the agent to.")
-
-
-def subfolders_of(folder: str) -> list[str]:
-    try:
-        with os.scandir(folder) as entries:
-            return [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
-    except OSError as error:
-        if error.errno != errno.ENAMETOOLONG:
-            raise
-        raise Refusal(
-            "invalid", "A path in that folder is too long. Ask the agent to delete it."
-        ) from None
-
-
-def remove_if_abandoned(entry: os.DirEntry[str]) -> None:
-    if DRAFT.fullmatch(entry.name) and time.time() - entry.stat().st_mtime > ABANDONED_SECONDS:
-        os.unlink(entry.path)
-
-
-def composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
 
 
 # --- Plumbing ---
@@ -3041,23 +3353,27 @@ YEAR_1 = -62135596800
 YEAR_9999 = 253402300799
 
 
-def files_in(folder: Path) -> list[Path]:
+async def repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    """Run a chore now, and then again after each pause of that many seconds, until cancelled."""
+    while True:
+        with suppress(OSError):  # the next round tries again
+            await chore()
+        await asyncio.sleep(seconds)
+
+
+def names_in(folder: Path) -> list[str]:
     with unless_unreadable():
-        return list(folder.iterdir())
+        return os.listdir(folder)
     return []
 
 
-def older_than(seconds: float, folder: Path, pattern: str) -> list[Path]:
-    old = []
-    for path in folder.glob(pattern):
-        with suppress(FileNotFoundError):
-            if time.time() - path.lstat().st_mtime > seconds:
-                old.append(path)
-    return old
+def paths_older_than(seconds: float, folder: Path, pattern: str) -> list[Path]:
+    found = ((path, status_or_none(path, follow_symlinks=False)) for path in folder.glob(pattern))
+    return [path for path, status in found if status and time.time() - status.st_mtime > seconds]
 
 
 def create_file(path: Path) -> int:
-    """Its descriptor. Only the server's user may read it."""
+    """Create a file that only the server's user may read, and return its descriptor."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
@@ -3070,7 +3386,10 @@ def remove_files(*paths: Path) -> None:
 
 @asynccontextmanager
 async def lock_file(path: Path) -> AsyncIterator[None]:
-    """It exists only while it is held, so whoever waited for a removed one begins again."""
+    """Hold a lock, against every replica, by way of a file at that path.
+
+    The file exists only while it is held, so whoever waited for a removed one begins again.
+    """
     while True:
         with open(create_file(path), "wb") as lock:
             await take_lock(lock.fileno(), RECORD_BUSY)
@@ -3083,7 +3402,10 @@ async def lock_file(path: Path) -> AsyncIterator[None]:
 
 
 async def take_lock(descriptor: int, if_busy: str) -> None:
-    """Against every replica, until the descriptor is closed. Waiting for it takes no thread."""
+    """Wait for an exclusive lock on the descriptor, or refuse the request with `busy`.
+
+    The lock holds against every replica until the descriptor is closed. The wait takes no thread.
+    """
     give_up_at = time.monotonic() + LOCK_SECONDS
     while time.monotonic() < give_up_at:
         with suppress(BlockingIOError):
@@ -3096,13 +3418,16 @@ def sha256_of(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()
 
 
-def in_calendar(seconds: float) -> float:
-    """A file system can hold times that a date cannot."""
+def clamp_to_calendar(seconds: float) -> float:
+    """Return the timestamp, limited to the years 1 to 9999.
+
+    A file system can hold times that a date cannot.
+    """
     return min(max(seconds, YEAR_1), YEAR_9999)
 
 
 def rfc3339(seconds: float) -> str:
-    moment = datetime.fromtimestamp(in_calendar(seconds), UTC)
+    moment = datetime.fromtimestamp(clamp_to_calendar(seconds), UTC)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
@@ -3130,6 +3455,7 @@ class AccessControl:
 
 
 def check_access(request: Request, settings: Settings) -> Refusal | None:
+    """Return the refusal for a request with a bad origin, token or address, or None to serve it."""
     # CORS only hides the response from another site. Its POST would still run.
     site = request.headers.get("origin")
     if site is not None and site not in settings.cors_origins and "*" not in settings.cors_origins:
@@ -3153,6 +3479,7 @@ def check_token(request: Request, token: str) -> Refusal | None:
 
 
 def plainly_local(request: Request) -> bool:
+    """Return whether the request came straight from this machine, with no sign of a proxy."""
     if request.scope["http_version"] == "1.0":  # nginx's default, when it adds no header
         return False
     if any(header in request.headers for header in PROXY_HEADERS):
@@ -3184,10 +3511,10 @@ SEND_ENDINGS_SECONDS = 0.5  # at shutdown, before the connections are cut
 
 
 class RequestBodies:
-    """Tells `Connections` of each wait for a body, and reads on after refusing one.
+    """Middleware that reports each wait for a body to `Connections`, and drains a refused body.
 
-    Closing a socket that has unread bytes resets it, and a client that sends all before it reads
-    would never see the refusal.
+    Closing a socket that has unread bytes resets it, so a client that sends everything before it
+    reads would never see the refusal.
     """
 
     def __init__(self, app: ASGIApp, connections: Connections) -> None:
@@ -3235,7 +3562,10 @@ def has_body(headers: Headers) -> bool:
 
 
 class Wait(NamedTuple):
-    """The server is waiting for a client. The same value twice means that nothing has moved."""
+    """One connection on which the server is waiting for its client.
+
+    An equal value at a later look means that the client has made no progress.
+    """
 
     connection: Any
     progress: object
@@ -3257,6 +3587,7 @@ class Connections:
             self._body_waits.pop(id(scope), None)
 
     async def watch(self, server: uvicorn.Server) -> None:
+        """Poll the server's connections, and abort each whose client has stalled too long."""
         first_seen: dict[Wait, float] = {}
         while True:
             await asyncio.sleep(WATCH_SECONDS)
@@ -3269,10 +3600,10 @@ class Connections:
                     wait.connection.transport.abort()
 
     def _wait_on(self, connection: Any) -> Wait | None:
-        """None while it is the client who waits."""
+        """Return what the server awaits from a connection's client, or None if nothing."""
         requests = requests_on(connection)
         scopes = [request.scope for request in requests if not request.response_complete]
-        if not scopes:  # it has yet to ask, or to read the end of its response
+        if not scopes:  # the client has yet to ask, or to read the end of its response
             progress = (*requests, unsent_bytes(connection.transport))
             return Wait(connection, progress, SILENCE_SECONDS)
         if connection.transport.get_write_buffer_size():
@@ -3285,21 +3616,27 @@ class Connections:
 
 
 def running_uvicorn() -> uvicorn.Server | None:
-    """An app is not told of its server, but on the main thread uvicorn's handles the signals."""
+    """Return the uvicorn server that runs this application, or None if none can be found.
+
+    An application is not told of its server, so this finds the owner of the SIGTERM handler.
+    """
     owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
     on_main_thread = threading.current_thread() is threading.main_thread()
     return owner if isinstance(owner, uvicorn.Server) and on_main_thread else None
 
 
 def requests_on(connection: Any) -> list[Any]:
-    """HTTP/1 keeps its latest request, and HTTP/2 all that are open."""
+    """Return uvicorn's requests on a connection: the latest for HTTP/1, or all open for HTTP/2."""
     if latest := getattr(connection, "cycle", None):
         return [latest]
     return list(getattr(connection, "cycles", {}).values())
 
 
 def unsent_bytes(transport: asyncio.WriteTransport) -> int:
-    """The kernel's too. It holds megabytes, so a slow reader takes minutes to move our buffer."""
+    """Return how many bytes the client has yet to take, in our buffer and the kernel's.
+
+    The kernel's holds megabytes, so a slow reader can take minutes to move ours.
+    """
     in_kernel = 0
     if socket := transport.get_extra_info("socket"):
         with suppress(OSError, ValueError):
@@ -3335,7 +3672,7 @@ ELSEWHERE = (
 
 
 class JsonLines(logging.Formatter):
-    """One JSON object a line, with the environment's secrets and those given blotted out."""
+    """Formats each log record as one line of JSON, with known secrets blotted out."""
 
     def __init__(self, *given: str | None) -> None:
         named = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
@@ -3364,7 +3701,7 @@ class JsonLines(logging.Formatter):
 
 
 class LogLimit(logging.Filter):
-    """Lets through every turn's line, but few others: an error can repeat without end."""
+    """Limits how often each kind of log line is written, except for the line of each turn."""
 
     def __init__(self) -> None:
         self._period = 0
@@ -3381,7 +3718,10 @@ class LogLimit(logging.Filter):
 
 
 def start_logging(*secrets: str | None) -> None:
-    """Only our own logger, since the others belong to whichever program this is a part of."""
+    """Send this service's log to standard error, as JSON lines.
+
+    Other loggers are left alone, since they belong to whichever program this is a part of.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines(*secrets))
     handler.addFilter(LogLimit())
@@ -3390,7 +3730,7 @@ def start_logging(*secrets: str | None) -> None:
     log.setLevel(logging.INFO)
 
 
-def warn_of_likely_mistakes(settings: Settings, scheduler: Scheduler) -> None:
+def warn_of_likely_mistakes(settings: Settings, workspace: Workspace, record: Record) -> None:
     # Only a warning, because Kubernetes adds variables that are named after a service.
     known = {variable_for(each.name) for each in fields(Settings)}
     known |= {f"{variable_for(name)}_FILE" for name in SECRET_SETTINGS}
@@ -3401,14 +3741,14 @@ def warn_of_likely_mistakes(settings: Settings, scheduler: Scheduler) -> None:
         cure = f"The model is {settings.model}. Choose another with ANALYST_MODEL."
         warn("unknown_setting", f"ANTHROPIC_MODEL is ignored. {cure}")
     # Only a warning, because a volume can be mounted late.
-    if missing := scheduler.workspace.why_missing():
+    if missing := workspace.why_missing():
         warn("workspace_missing", f"{missing}. {MAKE_WORKSPACE}")
     elif not os.access(settings.workspace, os.W_OK):
         warn("workspace_read_only", READ_ONLY.format(settings.workspace, os.getuid()))
     for folder in (RESULTS, *settings.writable):
-        if folder != "." and scheduler.workspace.locate(folder) != Path(folder):
+        if folder != "." and workspace.locate(folder) != Path(folder):
             warn("writable_link", f"The agent cannot write in {folder}, since a link leads there.")
-    if scheduler.record.is_only_of_other_paths():
+    if record.is_only_of_other_paths():
         warn("conversations_elsewhere", ELSEWHERE.format(os.path.realpath(settings.workspace)))
 
 
@@ -3416,7 +3756,10 @@ def warn_of_likely_mistakes(settings: Settings, scheduler: Scheduler) -> None:
 
 
 def shut_down_on_signals(scheduler: Scheduler, server: uvicorn.Server) -> None:
-    """Uvicorn ends the lifespan only after the requests, which is too late to end the turns."""
+    """Install signal handlers that end the turns, and then cut the remaining connections.
+
+    Uvicorn ends the lifespan only after the requests, which is too late to end the turns.
+    """
     loop = asyncio.get_running_loop()
     graces: dict[int, float] = {
         signal.SIGTERM: scheduler.settings.shutdown_seconds,
@@ -3436,7 +3779,7 @@ def shut_down_on_signals(scheduler: Scheduler, server: uvicorn.Server) -> None:
         uvicorn_handler = uvicorn_handlers.get(number)
         if callable(uvicorn_handler):
             uvicorn_handler(number, stack)
-        uvicorn_handlers.clear()  # told twice, it would exit with the engines still running
+        uvicorn_handlers.clear()  # on a second signal, uvicorn would exit and leave the engines
 
     for number in graces:
         signal.signal(number, handle)
@@ -3444,86 +3787,81 @@ def shut_down_on_signals(scheduler: Scheduler, server: uvicorn.Server) -> None:
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
-def choose_wall(settings: Settings) -> Wall | None:
-    if settings.sandbox == "off":
-        return None
-    if way := way_round_the_wall(settings.workspace):
-        cure = "Move one of the two. A relative PYTHONPATH, such as lib, reaches commands only."
-        raise ValueError(f"{way}, so what a command writes could run with no wall. {cure}")
-    names = WALLS if settings.sandbox in ("auto", "on") else [settings.sandbox]
-    try:
-        return Wall.first_that_stands(names, settings.bounds)
-    except NoWall as reason:
-        cause = f"ANALYST_SANDBOX is {settings.sandbox}, but {reason}."
-        cure = "To let commands do all that the server can, set ANALYST_SANDBOX=off."
-        raise ValueError(f"{cause} {cure}") from None
-
-
 def engine_config(settings: Settings, database: Database | None) -> EngineConfig:
+    has_sandbox = settings.sandbox != "off"
     return EngineConfig(
         bounds=settings.bounds,
+        transcripts=Transcripts(settings.workspace),
         model=settings.model,
         tools=settings.tools,
         system_prompt=settings.system_prompt,
         max_steps=settings.max_steps,
         max_budget_usd=settings.max_budget_usd,
-        wall=choose_wall(settings),
+        sandbox=Sandbox.choose(settings.sandbox, settings.bounds) if has_sandbox else None,
         api_key=secret_for("ANTHROPIC_API_KEY", os.environ),
         run_query=database.run_query if database else None,
+        database_socket=database.helper.path if database else "",
     )
 
 
-def make_parts(settings: Settings, config: EngineConfig, database: Database | None) -> Parts:
-    most_engines = settings.max_concurrency + settings.warm_engines
-    pool = Pool(config, settings.warm_engines, most_engines, settings.idle_seconds)
-    context = Context(settings, config, database)
-    scheduler = Scheduler(settings, pool, context)
-    conversations = Conversations(scheduler.record, pool.transcripts, pool.approvals)
-    return Parts(settings, scheduler, conversations, context.catalogue, scheduler.workspace)
-
-
 @asynccontextmanager
-async def serving(parts: Parts, connections: Connections) -> AsyncIterator[None]:
-    scheduler = parts.scheduler
+async def serving(components: Components, connections: Connections) -> AsyncIterator[None]:
+    """Run the server's chores and its pool during the block, and end its turns after it."""
+    scheduler = components.scheduler
+    catalogue = components.context.catalogue
     # On a signal, sse-starlette would cut every stream before its ending.
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
     # Without this, each full collection walks all that was imported, and stalls streams for 70 ms.
     gc.freeze()
-    chores = [parts.workspace.sweep(), scheduler.record.sweep()]
+    chores = [
+        repeat(components.scanner.remove_abandoned_drafts, ABANDONED_SECONDS),
+        repeat(components.record.remove_expired, SWEEP_SECONDS),
+    ]
     if server := running_uvicorn():
         shut_down_on_signals(scheduler, server)
         chores.append(connections.watch(server))
     async with scheduler.pool.running():
         tasks = [asyncio.create_task(chore) for chore in chores]
-        if parts.catalogue and not parts.workspace.why_missing():
-            parts.catalogue.refresh()
+        if catalogue and not components.workspace.why_missing():
+            catalogue.refresh()
         yield
         # The server has waited for its requests, but a detached turn has none.
         await scheduler.shut_down(scheduler.settings.shutdown_seconds)
         for task in tasks:
             task.cancel()
-        if parts.catalogue:
-            await parts.catalogue.close()
+        if catalogue:
+            await catalogue.close()
 
 
 def create_app(settings: Settings) -> Starlette:
-    """A bad setting, or a machine on which no wall stands, is a `ValueError`."""
+    """Return the ASGI application.
+
+    A bad setting, or a machine on which no sandbox works, raises `ValueError`.
+    """
     lacking = [name for name in SECRET_SETTINGS if getattr(settings, name) is None]
     settings = replace(settings, **secrets_in_files(lacking, os.environ))
-    database = Database(settings.database_url, settings) if settings.database_url else None
+    workspace = Workspace(settings.bounds)
+    url = settings.database_url
+    database = Database(url, settings, workspace) if url else None
     config = engine_config(settings, database)
-    start_logging(settings.token, settings.database_url, config.api_key)
+    start_logging(settings.token, url, config.api_key)
     if database:
         database.check()
     connections = Connections()
 
+    def make_components() -> Components:
+        most_engines = settings.max_concurrency + settings.warm_engines
+        pool = Pool(config, settings.warm_engines, most_engines, settings.idle_seconds)
+        return Components(settings, workspace, pool, Context(settings, config, database))
+
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        helper = database.helper.running() if database else nullcontext()
         try:
-            async with serving(app.state.parts, connections):
+            async with helper, serving(app.state.components, connections):
                 yield
         finally:
-            app.state.parts = make_parts(settings, config, database)  # for a second start
+            app.state.components = make_components()  # for a second start
 
     cors = Middleware(
         CORSMiddleware,
@@ -3532,26 +3870,26 @@ def create_app(settings: Settings) -> Starlette:
         allow_headers=["*"],
         expose_headers=["Retry-After", "ETag"],
     )
+    access_control = Middleware(AccessControl, settings)
     # Starlette treats `Exception` apart: it responds, and then raises it again for the server.
     refused = (Refusal, HTTPException, ClientDisconnect, OSError, Exception)
     app = Starlette(
         routes=routes(),
-        middleware=[
-            Middleware(RequestBodies, connections),
-            cors,
-            Middleware(AccessControl, settings),
-        ],
+        middleware=[Middleware(RequestBodies, connections), cors, access_control],
         exception_handlers=dict.fromkeys(refused, refuse),
         lifespan=lifespan,
     )
     app.router.redirect_slashes = False  # curl shows a redirect as an empty response
-    app.state.parts = make_parts(settings, config, database)
-    warn_of_likely_mistakes(settings, app.state.parts.scheduler)
+    app.state.components = make_components()
+    warn_of_likely_mistakes(settings, workspace, app.state.components.record)
     return app
 
 
 def standalone_app(environ: Mapping[str, str], host: str = "127.0.0.1") -> Starlette:
-    """For a process that is ours alone. It exits with one line if a setting is bad."""
+    """Return the application for a process that runs nothing else.
+
+    It reads the settings, exits with one line if one is bad, and takes over the libraries' logs.
+    """
     try:
         settings = Settings.read(environ)
         if settings.local_only and not is_loopback(host):
@@ -3571,7 +3909,7 @@ app: Starlette
 
 
 def __getattr__(name: str) -> Starlette:
-    """`uvicorn service:app` gets its application here, so that an import reads no settings."""
+    """Create `app` when `uvicorn service:app` asks for it, so that an import reads no settings."""
     if name != "app":
         raise AttributeError(name)
     global app

@@ -9,11 +9,12 @@ Naming a failure            the engine's and the API's errors into codes and adv
 
 Then running a turn:
 
-Approvals                   the life of one, and why a yes runs a call only once
+Approvals                   an approval's life, and why a yes runs a call only once
 Checks on a tool call       `CallGuard`, in every mode
 A job                       what a turn asks of an engine
-What follows a question     the reminders, and how a conversation is told of a change once
+What follows a question     `Reminders`, and how a conversation is told of each change once
 The pool                    where a turn comes in: `Pool.run` finds it an engine
+Keeping engines warm        `Warmer`, which works between turns
 One engine                  `Engine.ask` sends the question and reads the reply
 Options                     what an engine is started with
 The Query tool              the way from the model to the team's database
@@ -21,14 +22,16 @@ The Query tool              the way from the model to the team's database
 Last, files and processes:
 
 Reading transcripts         the engine's file of each conversation
-Writing to transcripts      the few times that we do
+Writing to transcripts      the few changes that the service makes to those files
 Rows                        one line of a transcript, checked
 An engine's process         its start and its end
 Temp folders                where an engine and its commands keep their drafts
 Bounds                      what the agent may write and read
-The wall                    what holds its commands to those bounds
-Outside the wall            keeping what commands write from what has no wall
-Plumbing                    the log, and reading files; service.py uses it too
+The sandbox                 what holds the agent's commands to those bounds
+Outside the sandbox         keeping programs that have no sandbox from running what a command wrote
+Plumbing                    the log, and reading files; service.py uses these too
+
+The engine's variables and the words that it is known by are in analyst_kit/engine.toml.
 """
 
 from __future__ import annotations
@@ -37,45 +40,42 @@ import asyncio
 import bisect
 import errno
 import fcntl
+import fnmatch
 import hashlib
 import io
 import json
 import logging
 import os
 import re
-import secrets
 import shlex
 import shutil
 import signal
-import site
 import stat
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 import unicodedata
 import uuid
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from fnmatch import fnmatch
 from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
-from typing import (
-    Any,
-    BinaryIO,
-    Literal,
-    NamedTuple,
-    NotRequired,
-    TypedDict,
-    get_args,
-)
+from typing import Any, BinaryIO, Literal, NamedTuple, NotRequired, TypedDict, get_args
 from urllib.parse import quote
 
 import claude_agent_sdk as sdk
+
+KIT = Path(__file__).resolve().with_name("analyst_kit")  # programs and data, never imported here
+BRIEF = (KIT / "brief.txt").read_text("utf-8").strip()
+ENGINE = tomllib.loads((KIT / "engine.toml").read_text("utf-8"))
+ENVIRONMENT = tomllib.loads((KIT / "sandbox" / "environment.toml").read_text("utf-8"))
 
 # --- Events ---
 # A new event gets a class here, and a place in `Progress`. `Translation` makes those
@@ -257,12 +257,12 @@ class Failure(Exception):
 
     @classmethod
     def cannot_store(cls, cause: str) -> Failure:
-        """Before a turn has cost anything."""
+        """Return the `disk_full` failure of a turn that has not yet cost anything."""
         return cls("disk_full", f"{ADVICE['disk_full']} ({cause})")
 
     @classmethod
     def not_stored(cls) -> Failure:
-        """After it has run."""
+        """Return the `disk_full` failure of a turn that has run, but was not stored whole."""
         return cls("disk_full", NOT_STORED)
 
 
@@ -287,7 +287,10 @@ USAGE_COUNTS = {
 
 
 class Translation:
-    """One turn: SDK messages go in, events come out, and `ending` sums it up. It does no I/O."""
+    """Turns one turn's SDK messages into events, and sums the turn up as its ending.
+
+    It does no I/O.
+    """
 
     def __init__(self) -> None:
         self.session_id: str | None = None  # known once the turn has begun
@@ -302,11 +305,12 @@ class Translation:
         self.awaits_a_tool = False
         self._prose = Prose()
         self._retries = Retries()
-        self._signs = FailureSigns()
+        self._hints = FailureHints()
         self._output_calls = OutputCalls()
         self._compacting = False
 
     def feed(self, message: sdk.Message) -> list[Progress]:
+        """Take the engine's next message, and return the events that it gives."""
         match message:
             case sdk.ResultMessage():
                 self._settle(message)
@@ -315,12 +319,12 @@ class Translation:
             case sdk.SystemMessage(subtype="init") if not self.has_begun:
                 return [self._begin(message.data["session_id"])]
             case sdk.UserMessage() if not self.has_begun:
-                pass  # it closes an earlier turn's call that had a no
+                pass  # this closes an earlier turn's call, to which the user said no
             case sdk.StreamEvent():
                 self._output_calls.note_streamed(message.event)
                 return self._streamed(message.event)
             case sdk.AssistantMessage(error=str(kind)):
-                self._signs.error_kind = kind  # its text is the engine's, not the model's prose
+                self._hints.error_kind = kind  # its text is the engine's, not the model's prose
             case sdk.AssistantMessage(content=[_, *_]):
                 self.last_message_id = message.uuid
                 return [event for block in message.content for event in self._finished(block)]
@@ -331,13 +335,13 @@ class Translation:
             case sdk.SystemMessage(subtype="status"):
                 return self._status(message.data.get("status"))
             case sdk.SystemMessage(subtype="model_refusal_no_fallback"):
-                self._signs.advice = DECLINED
+                self._hints.advice = DECLINED
             case sdk.RateLimitEvent(rate_limit_info=limit):
-                self._signs.advice = login_limit(limit)
+                self._hints.advice = login_limit(limit)
         return []
 
     def feed_stopped(self, message: sdk.Message) -> list[Progress]:
-        """From an engine that is being stopped, take only that the turn began, and its cost."""
+        """Take a message from an engine that is being stopped, for only the start and the cost."""
         match message:
             case sdk.ResultMessage():
                 self.bill.settle(message)
@@ -345,15 +349,18 @@ class Translation:
                 return self.feed(message)
         return []
 
-    def take_up(self, session_id: str, call: Approval) -> list[Progress]:
-        """Begin with an approved call, whose result the engine sends with no start before it."""
+    def begin_with_approved_call(self, session_id: str, call: Approval) -> list[Progress]:
+        """Return the first two events of a turn that runs an approved call.
+
+        The engine sends that call's result with no start before it.
+        """
         self.made_a_call = True
         start = tool_use_start(call["tool_id"], call["tool_name"], clip(call["tool_input"]))
         return [self._begin(session_id), start]
 
     def diagnose(self, api_error: str) -> None:
-        """Give up at once on an error that the engine is about to retry in vain."""
-        if advice := incurable(api_error):
+        """Fail the turn at once if the API's error is one that the engine would retry in vain."""
+        if advice := advice_if_permanent(api_error):
             self._decide(Failure("model_error", advice, clip(api_error)))
 
     def ending(self, files: list[str], duration_ms: int) -> Ending:
@@ -381,7 +388,7 @@ class Translation:
 
     @property
     def has_begun(self) -> bool:
-        """Whether it has had its `session_start`."""
+        """Whether the turn has had its `session_start`."""
         return self.session_id is not None
 
     @property
@@ -393,12 +400,13 @@ class Translation:
         return SessionStart(type="session_start", session_id=session_id)
 
     def _decide(self, failure: Failure | None) -> None:
+        """Set the outcome to `failure`, or to success if that is None. Later calls do nothing."""
         if not self.decided:
             self.decided = True
             self.failure = failure
 
     def _streamed(self, event: dict[str, Any]) -> list[Progress]:
-        """A piece of a model call, as the API sent it."""
+        """Return the events for one streamed piece of a model call."""
         match event:
             case {"delta": {"type": "text_delta", "text": text}} if text:
                 return [self._prose.add(text)]
@@ -417,7 +425,7 @@ class Translation:
         return []
 
     def _finished(self, block: sdk.ContentBlock) -> list[Progress]:
-        """A block of the model's that the engine has kept."""
+        """Return the events for a finished block of the reply: a tool call, or unstreamed text."""
         events: list[Progress] = []
         if self._retries.call_state == "cut":  # so this block comes from another try
             events.append(self._retry())
@@ -436,7 +444,7 @@ class Translation:
         return events
 
     def _returned(self, block: sdk.ContentBlock) -> list[Progress]:
-        """A block that goes to the model: a tool's result, or a note of the engine's."""
+        """Return the event for a block that goes back to the model, if it is a tool's result."""
         if not isinstance(block, sdk.ToolResultBlock):
             return []
         if self._output_calls.has_call(block.tool_use_id):
@@ -449,6 +457,7 @@ class Translation:
         return [tool_result(block.tool_use_id, block.content, block.is_error)]
 
     def _retrying(self, notice: dict[str, Any]) -> list[Progress]:
+        """Return the `retry` event for the engine's notice of a retry, or fail the turn instead."""
         status = notice.get("error_status")
         delay_ms = round(notice.get("retry_delay_ms", 0))
         if failure := self._retries.reason_to_give_up(status, notice.get("error"), delay_ms):
@@ -472,6 +481,7 @@ class Translation:
         return [Compacting(type="compacting")] if self._compacting and not was_compacting else []
 
     def _settle(self, result: sdk.ResultMessage) -> None:
+        """Take the engine's result: its cost, and the turn's approval, output or failure."""
         self.bill.settle(result)
         if self.decided:
             return
@@ -479,7 +489,7 @@ class Translation:
             self.approval = approval_of(call.id, call.name, call.input)
         # The subtype is no guide: it is "success" even when the model call failed.
         if result.is_error and not self._replied_as_it_passed_the_budget(result):
-            return self._decide(self._signs.blame(result, has_schema=bool(self.schema)))
+            return self._decide(self._hints.to_failure(result, has_schema=bool(self.schema)))
         try:
             self.output = self._output_calls.made_exact(result.structured_output, self.schema)
         except DigitsLost:
@@ -487,7 +497,10 @@ class Translation:
         self._decide(None)
 
     def _replied_as_it_passed_the_budget(self, result: sdk.ResultMessage) -> bool:
-        """The engine calls that a failure, but the prose is whole and has been paid for."""
+        """Return whether the model finished its reply in the very step that passed the budget.
+
+        The engine calls that a failure, but the prose is whole and has been paid for.
+        """
         return (
             LIMITS.get(result.subtype) == "max_budget"
             and result.stop_reason == "end_turn"
@@ -498,12 +511,15 @@ class Translation:
 
 
 class Prose:
-    """The model's text. The engine's own `result` has only the last block of a long reply."""
+    """Collects the model's text, to give the turn's reply and what a retry takes back.
+
+    The engine's own `result` has only the last block of a long reply.
+    """
 
     def __init__(self) -> None:
         self._unconfirmed = io.StringIO()  # sent to the client, but a retry may yet take it back
         self._this_step = io.StringIO()  # confirmed since the last tool result
-        self._earlier_step = ""  # the last prose before that
+        self._earlier_step = ""  # the last prose before that result
 
     def add(self, text: str) -> Delta:
         self._unconfirmed.write(text)
@@ -529,14 +545,15 @@ class Prose:
         return bool(self._this_step.getvalue().strip())
 
     def reply(self) -> str:
+        """Return the text since the last tool result or, if that is blank, the last before it."""
         return self._this_step.getvalue() if self.step_has_text() else self._earlier_step
 
 
 class Retries:
-    """The tries at one step's model call."""
+    """Counts the tries at one step's model call, and decides when to give up."""
 
     def __init__(self) -> None:
-        self.call_state: Literal["streaming", "cut"] | None = None  # None unless one is unfinished
+        self.call_state: Literal["streaming", "cut"] | None = None  # of an unfinished call, if any
         self._attempt = 0
         self._waited_ms = 0
         self._credentials_refused = False
@@ -554,6 +571,7 @@ class Retries:
     def reason_to_give_up(
         self, status: int | None, kind: str | None, delay_ms: int
     ) -> Failure | None:
+        """Count a coming retry, and return a `Failure` if the turn should not wait for it."""
         self._waited_ms += delay_ms
         detail = f"Gave up on {kind}, status {status}, with a retry due in {delay_ms} ms."
         if refuses_credentials(status, kind):
@@ -577,10 +595,10 @@ class Totals(NamedTuple):
 
 
 class Bill:
-    """One turn's share of the running totals."""
+    """One turn's cost and tokens, worked out from the conversation's running totals."""
 
     def __init__(self) -> None:
-        self.totals = Totals()  # those before the turn, until it is settled
+        self.totals = Totals()  # from before the turn, until `settle` is called
         self.cost: float | None = None  # until the engine has given its result
         self.usage = dict.fromkeys(USAGE_COUNTS, 0)
 
@@ -617,7 +635,7 @@ def tool_result(
 
 
 def clip(value: Any, levels: int = MAX_NESTING) -> Any:
-    """`value` in the same shape, with each long string shortened, down to that many levels."""
+    """Return the value with each long string shortened, and anything nested too deeply cut off."""
     if isinstance(value, str) and len(value) > CLIP_CHARS:
         return f"{value[:CLIP_CHARS]}\n… clipped {len(value) - CLIP_CHARS} chars"
     if isinstance(value, list | dict) and levels == 0:
@@ -645,6 +663,8 @@ OUTPUT_TOOL = "StructuredOutput"  # the engine's own, for output that fits a sch
 ROUNDED_FROM = 2**53
 FLOAT_DIGITS = 15  # a float keeps this many exactly
 TEXT_RULES = ("const", "enum", "maxLength", "minLength", "pattern")
+NUMBER_RULES = ("exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum", "multipleOf")
+ANNOTATIONS = ("default", "example", "examples")  # what they hold is data, and no rule
 NAMED_SCHEMAS = ("$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties")
 # A $ref to anything but the top or a whole definition.
 REFERENCE_ELSEWHERE = re.compile(r'"\$ref": "(?!#"|#/(\$defs|definitions)/[^/"]+")')
@@ -655,11 +675,14 @@ DIGITS_LOST = (
 
 
 class DigitsLost(Exception):
-    """They are not to be had, as when the call was not streamed, or may not fit the schema."""
+    """A large integer in the output was rounded, and its exact digits cannot be restored.
+
+    Either the call was not streamed, or the exact number might not fit the schema.
+    """
 
 
 class OutputCalls:
-    """One turn's calls of OUTPUT_TOOL, which get no event."""
+    """Keeps the streamed JSON of one turn's calls of OUTPUT_TOOL, which get no event."""
 
     def __init__(self) -> None:
         self._pieces: dict[str, list[str]] = {}  # of each call's JSON, by its id
@@ -685,13 +708,14 @@ class OutputCalls:
         self._accepted = self._pieces[call_id]
 
     def made_exact(self, output: Any, schema: dict[str, Any]) -> Any:
-        return with_digits(output, as_written("".join(self._accepted)), OutputPath(schema))
+        """Return the engine's output with the digits of its large integers restored."""
+        return with_digits(output, parse_exactly("".join(self._accepted)), OutputPath.top(schema))
 
 
 def with_digits(kept: Any, written: Any, path: OutputPath) -> Any:
-    """What the engine kept, with each large integer as the model wrote it."""
+    """Return the value that the engine kept, with each large integer as the model wrote it."""
     if isinstance(written, str) and not isinstance(kept, str):
-        written = as_written(written)  # the engine mends "4" to 4
+        written = parse_exactly(written)  # the engine mends "4" to 4
     if isinstance(kept, dict):
         fields = written if isinstance(written, dict) else {}
         return {
@@ -710,17 +734,35 @@ def with_digits(kept: Any, written: Any, path: OutputPath) -> Any:
     return kept
 
 
-class OutputPath(NamedTuple):
-    """Where a value stands in the output, and so which parts of the schema may apply to it."""
+class Rule(NamedTuple):
+    """One keyword of a schema that bears on a number."""
 
-    schema: dict[str, Any]
-    names: tuple[str, ...] = ()  # of the fields on the way to it
+    fields: frozenset[str]  # the names of the properties that it stands inside
+    keyword: str
+    value: Any
+
+
+class OutputPath(NamedTuple):
+    """Where a value stands in the output, and so which rules of the schema may apply to it."""
+
+    rules: list[Rule]  # all of the schema's
+    names: frozenset[str] = frozenset()  # of the fields on the way to it
+
+    @classmethod
+    def top(cls, schema: dict[str, Any]) -> OutputPath:
+        rules = list(rules_in(schema, frozenset()))
+        if REFERENCE_ELSEWHERE.search(json.dumps(schema)):  # it can bring any field's rules here
+            rules = [rule._replace(fields=frozenset()) for rule in rules]
+        return cls(rules)
 
     def inside(self, name: str) -> OutputPath:
-        return OutputPath(self.schema, (*self.names, name))
+        return OutputPath(self.rules, self.names | {name})
 
     def rounding_may_have_decided(self, exact: int, *, as_text: bool) -> bool:
-        """The engine validated the rounded number. Its verdict may not hold for the exact one."""
+        """Return whether the exact integer might break a rule that the rounded one passed.
+
+        The engine validated only the rounded number.
+        """
         rounded = float(Decimal(exact))
         for keyword, value in self._rules():
             if keyword == "enum" and isinstance(value, list) and exact in value:
@@ -735,33 +777,31 @@ class OutputPath(NamedTuple):
         return False
 
     def is_a_float(self, kept: float) -> bool:
-        """With no digits to be had, only this tells 6.022e23 from a long id."""
+        """Return whether a large number is a true float, such as 6.022e23, and not a rounded id."""
         types = [str(value) for keyword, value in self._rules() if keyword == "type"]
         allows_floats = "number" in "".join(types) and "integer" not in "".join(types)
         looks_like_an_id = isinstance(kept, int) and len(str(abs(kept)).rstrip("0")) > FLOAT_DIGITS
         return allows_floats and not looks_like_an_id
 
-    def _rules(self) -> Iterator[tuple[str, Any]]:
-        """All the schema's keywords but those of other fields, which a $ref can bring back."""
-        names = None if REFERENCE_ELSEWHERE.search(json.dumps(self.schema)) else self.names
-        return rules_in(self.schema, names)
+    def _rules(self) -> list[tuple[str, Any]]:
+        return [(keyword, value) for fields, keyword, value in self.rules if fields <= self.names]
 
 
-def rules_in(part: object, names: tuple[str, ...] | None) -> Iterator[tuple[str, Any]]:
+def rules_in(part: object, fields: frozenset[str]) -> Iterator[Rule]:
     if isinstance(part, list):
         for each in part:
-            yield from rules_in(each, names)
+            yield from rules_in(each, fields)
     elif isinstance(part, dict):
         for keyword, value in part.items():
             if keyword == "properties" and isinstance(value, dict):
-                fields = [value[name] for name in value if names is None or name in names]
-                yield from rules_in(fields, names)
+                for name, each in value.items():
+                    yield from rules_in(each, fields | {name})
             elif keyword in NAMED_SCHEMAS and isinstance(value, dict):
-                yield from rules_in(list(value.values()), names)
-            elif keyword in ("enum", "const", "type") or not isinstance(value, list | dict):
-                yield keyword, value
-            else:
-                yield from rules_in(value, names)
+                yield from rules_in(list(value.values()), fields)
+            elif keyword in ("type", *NUMBER_RULES, *TEXT_RULES):
+                yield Rule(fields, keyword, value)
+            elif keyword not in ANNOTATIONS:
+                yield from rules_in(value, fields)
 
 
 def numbers_in(value: object) -> Iterator[float]:
@@ -772,8 +812,8 @@ def numbers_in(value: object) -> Iterator[float]:
         yield value
 
 
-def as_written(text: str) -> Any:
-    """None if it is not JSON."""
+def parse_exactly(text: str) -> Any:
+    """Parse JSON with whole numbers such as 12.0 as exact integers, or return None if it is bad."""
 
     def whole_or_float(number: str) -> int | float:
         whole, _, fraction = number.partition(".")
@@ -821,33 +861,6 @@ ADVICE: dict[Code, str] = {
     "busy": "Every slot is taken. Try again shortly, or raise ANALYST_MAX_CONCURRENCY.",
     "client_left": "The client hung up or stopped reading.",
 }
-# Failures that no retry cures, known by their status, kind or text. The first match wins.
-INCURABLE = {
-    r"^402|billing_error|credit balance": (
-        "The model account is out of credit, or its billing failed. "
-        "Add credit or correct the billing details."
-    ),
-    r"API usage limits|spend.limit": (
-        "The model account has reached its spend limit. Raise it at the provider."
-    ),
-    r"disabled organization|organization (has been|is) disabled": (
-        "The key's organisation is disabled. "
-        "Give the server another ANTHROPIC_API_KEY, or contact the provider."
-    ),
-    r"Unable to connect.*certificate": (
-        "The server does not trust the model API's certificate. "
-        "Name its authority's file in NODE_EXTRA_CA_CERTS, and restart the server."
-    ),
-    r"model_not_found": (
-        "The model API does not offer this model to the server's account. Check ANALYST_MODEL."
-    ),
-    r"max_output_tokens": (
-        "The answer outgrew the model's output limit. Ask for less, or for a file."
-    ),
-    r"^413|prompt is too long": (
-        "The conversation is too large for the model. Start a new one, and put data in files."
-    ),
-}
 NOT_STORED = (
     "This turn was not stored whole: the disk filled while it ran, or the conversation was "
     "deleted. Check the space where CLAUDE_CONFIG_DIR is, and start a new conversation."
@@ -869,14 +882,15 @@ LIMITS: dict[str, Code] = {
 }
 
 
-class FailureSigns:
-    """What the engine says of a failure ahead of its result, which alone does not explain it."""
+class FailureHints:
+    """Collects what the engine says of a failure before its result, which alone explains little."""
 
     def __init__(self) -> None:
         self.error_kind = ""
         self.advice: str | None = None
 
-    def blame(self, result: sdk.ResultMessage, *, has_schema: bool) -> Failure:
+    def to_failure(self, result: sdk.ResultMessage, *, has_schema: bool) -> Failure:
+        """Return the `Failure`, with its code and advice, for a result that is an error."""
         kind = self.error_kind
         detail = clip(result.result or "; ".join(result.errors or []))
         if result.subtype in LIMITS:
@@ -887,7 +901,10 @@ class FailureSigns:
         if refused and has_schema and result.api_error_status == 400:
             message = f"The model API refused output_schema{refused['reason']}"
             return Failure("bad_schema", message, detail)
-        if advice := incurable(f"{result.api_error_status} {kind} {detail}") or self.advice:
+        if (
+            advice := advice_if_permanent(f"{result.api_error_status} {kind} {detail}")
+            or self.advice
+        ):
             return Failure("model_error", advice, detail)
         if kind in ("authentication_failed", "cloud_credential_error"):
             return auth_failure(detail)
@@ -896,10 +913,11 @@ class FailureSigns:
         return Failure("model_error", detail=detail)
 
 
-def incurable(words: str) -> str | None:
-    for sign, advice in INCURABLE.items():
-        if re.search(sign, words, re.IGNORECASE):
-            return advice
+def advice_if_permanent(words: str) -> str | None:
+    """Return the advice for an API error that no retry cures, or None for any other error."""
+    for pattern, advice in ENGINE["permanent_errors"].items():
+        if re.search(pattern, words, re.IGNORECASE):
+            return str(advice)
     return None
 
 
@@ -908,12 +926,13 @@ def refuses_credentials(status: int | None, kind: str | None) -> bool:
 
 
 def auth_failure(detail: str) -> Failure:
-    if uses("FOUNDRY"):
+    if is_provider_enabled("FOUNDRY"):
         return Failure("model_auth", FOUNDRY_AUTH, detail)
     return Failure("model_auth", CLOUD_AUTH if on_cloud() else None, detail)
 
 
 def login_limit(limit: sdk.RateLimitInfo) -> str | None:
+    """Return the advice for a Claude login that has reached its usage limit, or None."""
     if limit.status != "rejected":
         return None
     until = ""
@@ -926,64 +945,71 @@ def login_limit(limit: sdk.RateLimitInfo) -> str | None:
 
 
 # --- Approvals ---
-# The whole life of one:
+# An approval's life:
 #
-# 1. In approve mode, `objection_in` defers a call. The engine ends the turn without running it, and
-#    writes it in the transcript. No process waits for the person.
-# 2. `Approvals.yes_or_no` turns the next request into a `YesOrNo`, which travels in its `Job`.
+# 1. In approve mode, `verdict_for_mode` defers a call. The engine ends the turn without running the
+#    call, and writes it in the transcript. No process waits for the person.
+# 2. `Approvals.answer_in` turns the next request into an `ApprovalAnswer`, which goes in its `Job`.
 # 3. Before the job reaches an engine, `Approvals.spend` creates the call's receipt. Only one
-#    request can create that file, on whichever replica, and a yes that cannot goes no further.
-# 4. For a yes, and only then, a new engine is told to take up the deferred call.
+#    request can create that file, on whichever replica, and any other yes is refused as stale.
+# 4. For a yes, and only then, a new engine is told to run the deferred call.
 # 5. That engine asks its `CallGuard`, which lets that one call through and forgets the yes.
 
 
 @dataclass(frozen=True)
-class YesOrNo:
-    """What a person said to a deferred call."""
+class ApprovalAnswer:
+    """A person's yes or no to a deferred call."""
 
     session_id: str
     call: Approval
-    yes: bool
+    approved: bool
 
 
 def approved_call(job: Job | None) -> Approval | None:
-    return job.yes_or_no.call if job and job.yes_or_no and job.yes_or_no.yes else None
+    return job.answer.call if job and job.answer and job.answer.approved else None
 
 
 class Approvals:
-    """Which deferred calls have had a yes or a no. Each has a receipt: a file that says which."""
+    """Keeps track of which deferred calls have been answered, by a receipt file for each."""
 
     def __init__(self, transcripts: Transcripts) -> None:
         self._transcripts = transcripts
 
     def pending(self, session_id: str, transcript: Transcript) -> Approval | None:
+        """Return the conversation's deferred call, if it has one that has not been answered."""
         call = transcript.deferred_call
         return call if call and self._read_receipt(session_id, call) is None else None
 
-    def yes_or_no(
+    def answer_in(
         self, session_id: str, transcript: Transcript, approval_id: str | None
-    ) -> YesOrNo | None:
-        """What a request means for the deferred call: its id is a yes, and a message is a no."""
+    ) -> ApprovalAnswer | None:
+        """Return the answer that a request gives to the deferred call, or None if there is no call.
+
+        The call's id is a yes, and a message is a no. Any other id raises `stale_approval`.
+        """
         if approval_id is not None:
             call = self.pending(session_id, transcript)
             if call is None or call["approval_id"] != approval_id:
                 raise Failure("stale_approval")
-            return YesOrNo(session_id, call, yes=True)
+            return ApprovalAnswer(session_id, call, approved=True)
         call = transcript.deferred_call
         # If an earlier no failed before the model heard it, this message says it again.
         if call and self._read_receipt(session_id, call) in (None, b"no"):
-            return YesOrNo(session_id, call, yes=False)
+            return ApprovalAnswer(session_id, call, approved=False)
         return None
 
-    def spend(self, said: YesOrNo) -> None:
-        """Fails if the call has a receipt already, unless this is a second no."""
-        receipt = self._receipt(said.session_id, said.call)
+    def spend(self, answer: ApprovalAnswer) -> None:
+        """Write the answer's receipt, so that no other request can answer the same call.
+
+        Raise `stale_approval` if the call has a receipt already, unless both answers are no.
+        """
+        receipt = self._receipt(answer.session_id, answer.call)
         receipt.parent.mkdir(exist_ok=True)
         try:
             with receipt.open("x") as file:
-                file.write("yes" if said.yes else "no")
+                file.write("yes" if answer.approved else "no")
         except FileExistsError:
-            if said.yes or self._read_receipt(said.session_id, said.call) != b"no":
+            if answer.approved or self._read_receipt(answer.session_id, answer.call) != b"no":
                 raise Failure("stale_approval") from None
 
     def _read_receipt(self, session_id: str, call: Approval) -> bytes | None:
@@ -1016,7 +1042,10 @@ REFUSED_WRITE = re.compile("Permission denied|Operation not permitted|[Rr]ead-?o
 
 
 class CallGuard:
-    """An engine asks its guard before every tool call, and blocks the call if the guard fails."""
+    """Allows, denies or defers each of an engine's tool calls.
+
+    If the guard itself fails, the engine blocks the call.
+    """
 
     def __init__(self, first_job: Job | None, bounds: Bounds, temp_folders: TempFolders) -> None:
         self._bounds = bounds
@@ -1028,10 +1057,11 @@ class CallGuard:
 
     @property
     def awaits_approved_call(self) -> bool:
-        """Whether its engine was started for a yes, in a turn that has yet to begin."""
+        """Whether the engine was started to run an approved call, and its turn has yet to begin."""
         return self._unused_yes is not None and not self._first_turn_began.is_set()
 
     def variables(self) -> dict[str, str]:
+        """Return the variable that lets a resumed engine run its deferred call only after a yes."""
         # Left to itself, a resumed engine takes up a deferred call whether it had a yes or a no.
         return {"CLAUDE_CODE_DISABLE_DEFERRED_TOOL_RESUME": "0" if self._unused_yes else "1"}
 
@@ -1047,14 +1077,18 @@ class CallGuard:
         # An engine asks about an approved call while it is still starting.
         await self._first_turn_began.wait()
         try:
-            return await self._rule_on(tool_id, call["tool_name"], call["tool_input"])
+            return await self._check_call(tool_id, call["tool_name"], call["tool_input"])
         except Exception as error:
             log_bug(error)
             raise
 
-    async def _rule_on(
+    async def _check_call(
         self, tool_id: str | None, tool_name: str, arguments: dict[str, Any]
     ) -> sdk.HookJSONOutput:
+        """Return the verdict on a call.
+
+        If the call may run, first make its folders and write its sandbox policy.
+        """
         job = self._job
         yes = self._unused_yes
         self._unused_yes = None
@@ -1062,46 +1096,47 @@ class CallGuard:
             return verdict("deny", "Nobody asked for this call.")
         if yes and tool_id != yes["tool_id"]:
             return verdict("deny", "This is not the call that was approved.")
-        if not yes and job.yes_or_no and tool_id == job.yes_or_no.call["tool_id"]:
+        if not yes and job.answer and tool_id == job.answer.call["tool_id"]:
             return verdict("deny", "This call has had a no, or has run already.")
         mode = "auto" if yes else job.mode  # a yes lifts the mode, and no other check
-        if objection := self._objection_to(tool_name, arguments):
-            return objection
-        if objection := objection_in(mode, tool_name, arguments):
-            return objection
+        if denial := self._denial_of(tool_name, arguments):
+            return denial
+        if denial := verdict_for_mode(mode, tool_name, arguments):
+            return denial
         if tool_name not in CHANGE_NOTHING:
             await job.before_change(self._session_id)
         if tool_name == "Bash":
             try:
-                await asyncio.to_thread(self._temp_folders.state_policy, self._session_id)
+                self._temp_folders.write_policy(self._session_id)
             except OSError as error:
                 return verdict("deny", f"The command could not be confined: {error.strerror}.")
         if self._job is None:
             return verdict("deny", "The turn was stopped.")
-        return {}  # no objection; an explicit "allow" would let a tool out of the workspace
+        return {}  # no denial; an explicit "allow" would let a tool out of the workspace
 
-    def _objection_to(self, tool_name: str, arguments: dict[str, Any]) -> sdk.HookJSONOutput | None:
+    def _denial_of(self, tool_name: str, arguments: dict[str, Any]) -> sdk.HookJSONOutput | None:
+        """Return the denial of a call that no mode and no approval allows, or None."""
         if too_deep(arguments):
             return verdict("deny", f"Its input is nested over {MAX_NESTING} deep. Make it flatter.")
         if tool_name in PATH_WRITTEN:
             path = str(arguments.get(PATH_WRITTEN[tool_name]))
-            if not self._bounds.allows_writing(
-                self._session_id, self._temp_folders.for_commands, path
-            ):
-                return verdict("deny", f"That path is read-only. {self._where_to_save()}")
+            drafts = self._temp_folders.for_commands
+            if not self._bounds.allows_writing(self._session_id, drafts, path):
+                advice = self._bounds.where_to_save(self._session_id)
+                return verdict("deny", f"That path is read-only. {advice}")
         return None
 
     async def on_failed_command(self, call: Any, *_: object) -> sdk.HookJSONOutput:
-        advice = self._where_to_save() if REFUSED_WRITE.search(call["error"]) else ""
-        return added_context("PostToolUseFailure", advice)
+        """Tell the model where to save, if a command failed because it could not write."""
+        advice = self._bounds.where_to_save(self._session_id)
+        was_refused = REFUSED_WRITE.search(call["error"])
+        return added_context("PostToolUseFailure", advice if was_refused else "")
 
-    def _where_to_save(self) -> str:
-        return self._bounds.where_to_save(self._session_id)
 
-
-def objection_in(
+def verdict_for_mode(
     mode: Mode, tool_name: str, arguments: dict[str, Any]
 ) -> sdk.HookJSONOutput | None:
+    """Return the verdict that denies or defers a call in this mode, or None if it may run."""
     if mode == "auto" or tool_name in CHANGE_NOTHING:
         return None
     if mode == "plan":
@@ -1112,7 +1147,7 @@ def objection_in(
 
 
 def stored_bytes(arguments: object) -> int:
-    """As the engine writes them, with a lone surrogate escaped."""
+    """Return the size of a call's input as the engine writes it in the transcript."""
     text = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
     return len(text.encode(errors="backslashreplace"))
 
@@ -1132,7 +1167,7 @@ def verdict(decision: Literal["defer", "deny"], reason: str) -> sdk.HookJSONOutp
 
 @dataclass(frozen=True)
 class StartOptions:
-    """What a request can choose, but an engine can only be given at its start."""
+    """The choices of a request that an engine can only be given as it starts."""
 
     schema: dict[str, Any] | None = None
     budget_usd: float | None = None
@@ -1147,7 +1182,7 @@ class Job:
 
     prompt: str | None  # None for a yes
     session_id: str | None  # None for a new conversation
-    yes_or_no: YesOrNo | None  # to the call that the conversation was waiting on
+    answer: ApprovalAnswer | None  # to the call that the conversation was waiting on
     mode: Mode
     start_options: StartOptions
     context: Mapping[Topic, Briefing]  # as it stands now
@@ -1159,7 +1194,7 @@ class Job:
 # --- What follows a question ---
 # Reminders: the conversation's folder, and whatever context is new to it. They are not in the
 # system prompt, which must stay the same for the model's prompt cache. Each piece of context
-# carries its version, so the transcript tells any replica what the conversation has heard.
+# carries its version, so the transcript tells any replica what the conversation has been told.
 
 Topic = Literal["catalogue", "schema", "notes"]
 VERSION_MARK = re.compile(
@@ -1170,98 +1205,164 @@ VERSION_MARK = re.compile(
 HEADING = re.compile(r'^(?P<name>"(?:[^"\\\n]|\\.)*")(?P<mark> #\w+)?.*', re.MULTILINE)
 REPLACING = "These entries replace any of the same name:\n"
 GONE = " is gone from this list."
+MAX_HOOK_CHARS = 9800  # the engine cuts a hook's text at 10,000
+REST_IS_CUT = "\nThe rest is cut. Run describe for what is not shown."
 MAX_CHANGES_CHARS = 7700
 MAX_NAMES_CHARS = 1500
-PLAN_ONLY = (
-    " For this message only, change nothing: "
-    "use only Read, Glob and Grep, and answer with a short plan."
-)
 
 
 @dataclass(frozen=True)
 class Briefing:
-    """What there is to say on a topic. With no text, nothing."""
+    """The current text of the catalogue, the schema or the notes.
+
+    Empty text means that there is nothing to send.
+    """
 
     text: str = ""
     entries: Mapping[str, str] = field(default_factory=dict)  # its parts, untrimmed, by name
     changed_at: Mapping[str, int] = field(default_factory=dict)  # the ctime of each input
+    short_text: str = ""  # for a hook, which has no room for a long text
 
     @cached_property
     def version(self) -> str:
-        """It ends in the newest ctime, from which any replica can name what has changed since."""
+        """A digest of the briefing, followed by its inputs' newest ctime.
+
+        From that time, any replica can name the inputs that have changed since.
+        """
         digest = hashlib.sha256(ascii(self).encode()).hexdigest()[:12]
         return f"{digest}-{max(self.changed_at.values(), default=0)}"
 
 
-class Heard(NamedTuple):
-    """What a conversation has been told on a topic."""
+class SentVersion(NamedTuple):
+    """The version of one topic's briefing that a conversation was last sent."""
 
     version: str | None = None  # None if the model may not have it now
-    as_of: int = 0  # the newest ctime that it has heard of, if any
-    headings: Mapping[str, str] = {}  # of the entries that it has, by their quoted names
+    as_of: int = 0  # the newest ctime of any input when it was sent, or 0
+    headings: Mapping[str, str] = {}  # the first line of each entry sent, by its quoted name
 
-    def after(self, mark: re.Match[str]) -> Heard:
+    def after(self, mark: re.Match[str]) -> SentVersion:
+        """Return what the conversation has been sent, once the matched reminder is added."""
         kept = {} if mark["is_whole"] else self.headings
         as_of = int(mark["as_of"] or 0) or self.as_of
-        return Heard(mark["version"], as_of, {**kept, **headings_in(mark.string)})
+        return SentVersion(mark["version"], as_of, {**kept, **headings_in(mark.string)})
 
 
-class Memory(dict[str, Heard]):
-    """What a conversation has been told, by topic."""
+class SentContext(dict[str, SentVersion]):
+    """The version of each topic's briefing that a conversation was last sent."""
 
-    def tell(self, topic: Topic, briefing: Briefing) -> str:
-        """What to send, which then counts as heard. Empty if the model has that version."""
-        heard = self.get(topic, Heard())
-        if heard.version == briefing.version or not (briefing.text or topic in self):
+    def next_reminder(self, topic: Topic, briefing: Briefing) -> str:
+        """Return the text that brings the model up to date on a topic, and count it as sent.
+
+        Return "" if the model already has this version.
+        """
+        sent = self.get(topic, SentVersion())
+        if sent.version == briefing.version or not (briefing.text or topic in self):
             return ""
-        news = f"The {topic}, version {briefing.version}, {news_for(heard, briefing)}\n"
-        self.take_in(news)
+        news = f"The {topic}, version {briefing.version}, {update_for(sent, briefing)}\n"
+        self.record(news)
         return news
 
-    def take_in(self, reminder: str) -> None:
+    def record(self, reminder: str) -> None:
         if mark := VERSION_MARK.match(reminder):
-            self[mark["topic"]] = self.get(mark["topic"], Heard()).after(mark)
+            self[mark["topic"]] = self.get(mark["topic"], SentVersion()).after(mark)
 
-    def doubt(self, topic: str) -> None:
-        """The model may not have it now, so it is told in full. What has changed still stands."""
-        self[topic] = self.get(topic, Heard())._replace(version=None)
+    def invalidate(self, topic: str) -> None:
+        """Note that the model may have lost a topic's briefing, so that the next is sent whole.
 
-
-def reminders_for(job: Job, orders: str, memory: Memory) -> list[str]:
-    if job.yes_or_no and not job.yes_or_no.yes:
-        tool_name = job.yes_or_no.call["tool_name"]
-        orders += f" The user said no to your last {tool_name} call, and it did not run."
-    news = (memory.tell(topic, briefing) for topic, briefing in job.context.items())
-    return [f"<system-reminder>{text}</system-reminder>" for text in (orders, *news) if text]
+        The time from which inputs count as changed is kept.
+        """
+        self[topic] = self.get(topic, SentVersion())._replace(version=None)
 
 
-def news_for(heard: Heard, briefing: Briefing) -> str:
-    """Only what has changed, if the model has the rest and that is shorter."""
-    changed = changed_inputs(heard, briefing) if heard.as_of else []
-    alert = f"These inputs are new or have changed: {listed(changed)}. " if changed else ""
-    if heard.version and heard.headings and briefing.entries:
-        entries = "\n".join(changed_entries(heard, briefing, changed))
+class Reminders:
+    """Tells an engine's conversation where to save, what its mode allows, and what is new."""
+
+    def __init__(self, bounds: Bounds) -> None:
+        self._bounds = bounds
+        # These three are those of the engine's latest turn.
+        self._instructions = ""
+        self._context: Mapping[Topic, Briefing] = {}
+        self._sent = SentContext()
+
+    def begin_turn(self, job: Job, conversation: EngineConversation) -> None:
+        self._instructions = self._bounds.where_to_save(conversation.session_id)
+        self._instructions += ENGINE["mode_instructions"][job.mode]
+        self._context = job.context
+        self._sent = conversation.sent_context
+
+    def after_question(self, answer: ApprovalAnswer | None) -> list[str]:
+        """Return the text blocks that follow a question. `answer` is the no that it may imply."""
+        instructions = self._instructions
+        if answer:
+            tool_name = answer.call["tool_name"]
+            instructions += f" The user said no to your last {tool_name} call, and it did not run."
+        texts = [instructions, *(self._sent.next_reminder(*each) for each in self._context.items())]
+        return [f"<system-reminder>{text}</system-reminder>" for text in texts if text]
+
+    def hooks_after_compaction(self) -> list[sdk.HookCallback]:
+        """Return hooks that resend the instructions and the context, which a compaction drops."""
+        # One for each topic, because the engine cuts each hook's text.
+        return [self._send_instructions, *(partial(self._resend, t) for t in get_args(Topic))]
+
+    def hooks_after_approved_call(self) -> list[sdk.HookCallback]:
+        """Return hooks that send what is new, since a yes has no question for that to follow."""
+        return [partial(self._send_changes, topic) for topic in get_args(Topic)]
+
+    async def _send_instructions(self, *_: object) -> sdk.HookJSONOutput:
+        return added_context("SessionStart", self._instructions)
+
+    async def _resend(self, topic: Topic, event: Any, *_: object) -> sdk.HookJSONOutput:
+        if topic in self._sent:
+            self._sent.invalidate(topic)
+        return await self._send_changes(topic, event)
+
+    async def _send_changes(self, topic: Topic, event: Any, *_: object) -> sdk.HookJSONOutput:
+        briefing = self._context.get(topic, Briefing())
+        news = self._sent.next_reminder(topic, briefing)
+        if len(news) > MAX_HOOK_CHARS:
+            self._sent.invalidate(topic)  # so that the whole follows the next question
+            news = news.replace(briefing.text, briefing.short_text or briefing.text)
+            # With no version, the stored reminder does not count as sent either.
+            start = news.replace(f"version {briefing.version}", "in part", 1)[:MAX_HOOK_CHARS]
+            news = start.rpartition("\n")[0] + REST_IS_CUT
+        return added_context(event["hook_event_name"], news)
+
+
+def update_for(sent: SentVersion, briefing: Briefing) -> str:
+    """Return the text that updates the model on a briefing.
+
+    That is only the changes if the model has the rest and they are short, and otherwise the whole
+    briefing.
+    """
+    changed = changed_inputs(sent, briefing) if sent.as_of else []
+    alert = f"These inputs are new or have changed: {quoted_names(changed)}. " if changed else ""
+    if sent.version and sent.headings and briefing.entries:
+        entries = "\n".join(changed_entries(sent, briefing, changed))
         if (alert or entries) and len(entries) <= MAX_CHANGES_CHARS:
             return f"has changed. {alert}{entries and REPLACING}{entries}"
-        if heard.as_of and not alert:
+        if sent.as_of and not alert:
             alert = "Some inputs may have been removed or replaced. "
     body = briefing.text or "Withdrawn: do not rely on the earlier one."
     return f"in place of any earlier one. {alert}{body}"
 
 
-def changed_inputs(heard: Heard, briefing: Briefing) -> list[str]:
-    """Those with a later ctime, and those that took the place of others in a renamed folder."""
-    changed = [name for name, ctime in briefing.changed_at.items() if ctime > heard.as_of]
+def changed_inputs(sent: SentVersion, briefing: Briefing) -> list[str]:
+    """Return the names of the inputs that are new or have changed since the version that was sent.
+
+    That includes files which took the place of others when a folder was renamed.
+    """
+    changed = [name for name, ctime in briefing.changed_at.items() if ctime > sent.as_of]
     for name, entry in briefing.entries.items():
         now = HEADING.match(entry)
-        then = now and HEADING.match(heard.headings.get(now["name"], ""))
+        then = now and HEADING.match(sent.headings.get(now["name"], ""))
         if now and then and now["mark"] != then["mark"]:
             changed.append(name)
     return list(dict.fromkeys(changed))
 
 
-def changed_entries(heard: Heard, briefing: Briefing, changed: list[str]) -> Iterator[str]:
-    had = dict(heard.headings)
+def changed_entries(sent: SentVersion, briefing: Briefing, changed: list[str]) -> Iterator[str]:
+    """Yield each entry that differs from what was sent, and a line for each that has gone."""
+    had = dict(sent.headings)
     shown = headings_in(briefing.text)
     for name, entry in briefing.entries.items():
         for key, heading in headings_in(entry).items():
@@ -1269,7 +1370,7 @@ def changed_entries(heard: Heard, briefing: Briefing, changed: list[str]) -> Ite
             if (had.pop(key, None) != heading and is_wanted) or name in changed:
                 yield entry
     for key, heading in had.items():
-        if heading != key + GONE and as_written(key) not in briefing.changed_at:
+        if heading != key + GONE and parse_exactly(key) not in briefing.changed_at:
             yield key + GONE
 
 
@@ -1277,8 +1378,11 @@ def headings_in(text: str) -> dict[str, str]:
     return {heading["name"]: heading[0] for heading in HEADING.finditer(text)}
 
 
-def listed(names: list[str]) -> str:
-    """As JSON strings that can close no tag, and hide no character."""
+def quoted_names(names: list[str]) -> str:
+    """Return names as a list of JSON strings, which can close no tag and hide no character.
+
+    Past `MAX_NAMES_CHARS`, the rest are only counted.
+    """
     shown: list[str] = []
     room = MAX_NAMES_CHARS
     for name in names:
@@ -1291,33 +1395,32 @@ def listed(names: list[str]) -> str:
 
 
 def added_context(hook_event: Any, text: str) -> sdk.HookJSONOutput:
+    """Return a hook's output that adds the text to what the model sees."""
     if not text:
         return {}
     return {"hookSpecificOutput": {"hookEventName": hook_event, "additionalContext": text}}
 
 
-def as_text(*texts: str) -> AsyncIterator[dict[str, Any]]:
+def plain_text_message(*texts: str) -> AsyncIterator[dict[str, Any]]:
+    """Return a user message that the engine passes to the model as it is."""
     blocks = [{"type": "text", "text": text} for text in texts]
     # Without this, "/clear" runs as a command, and "@path" sends that file to the model.
-    return as_message(blocks, client_composed=True)
+    return user_message(blocks, client_composed=True)
 
 
-async def as_message(content: object, **more: object) -> AsyncIterator[dict[str, Any]]:
+async def user_message(content: object, **more: object) -> AsyncIterator[dict[str, Any]]:
     yield {"type": "user", "message": {"role": "user", "content": content}, **more}
 
 
 # --- The pool ---
 
-POLL_SECONDS = 0.005  # while waiting for an engine to leave
-LULL_SECONDS = 0.1  # starting an engine this soon after a turn began would slow its first text
-TEND_SECONDS = 0.25
-LONGEST_BACKOFF_SECONDS = 30
+POLL_SECONDS = 0.005  # while waiting for an engine to exit
 NO_TEMP_FOLDER = "The agent's engine cannot write in TMPDIR ({}). Free some space, or name another."
 CANNOT_START = "The agent's engine cannot start. The server's log has the cause."
 
 
 class Pool:
-    """Runs turns on engines that are already warm.
+    """Runs each turn on an engine that suits it, and that is already warm if possible.
 
     An engine stays with its conversation until it has been idle for `idle_seconds`. Below the cap
     of `most` engines, `warm` blank ones are kept ready, and a turn that finds none to suit it
@@ -1326,58 +1429,37 @@ class Pool:
     """
 
     def __init__(self, config: EngineConfig, warm: int, most: int, idle_seconds: float) -> None:
-        self._config = config
-        self.transcripts = Transcripts(config.workspace)
+        self.config = config
+        self.transcripts = config.transcripts
         self.approvals = Approvals(self.transcripts)
-        self._idle: dict[Engine, float] = {}  # since when, with the longest idle first
-        self.start_problem: str | None = None
+        self.engines = Engines(config, most)
+        self.warmer = Warmer(self.engines, config.workspace, warm, idle_seconds)
         self._fonts = FontCache(config.bounds.temp_root)
-        self._warm = warm
-        self._most = most
-        self._idle_seconds = idle_seconds
-        self._all: set[Engine] = set()  # until their processes are gone
-        self._closing: set[asyncio.Task[None]] = set()
-        self._turn_ended = asyncio.Event()
-        self._turns: set[Translation] = set()  # in progress
-        self._last_turn_began = 0.0
-        self._start_is_in_doubt = False  # until a blank engine has been tried
-        # If a burst's engines all started at once, none would be ready until nearly all were.
-        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
-
-    @property
-    def idle_count(self) -> int:
-        return len(self._idle)
-
-    @property
-    def wall_name(self) -> str | None:
-        return self._config.wall.name if self._config.wall else None
 
     async def run(self, job: Job, translation: Translation) -> None:
-        """Run one turn, to its result or to a `Failure`. Cancelling this stops the agent."""
-        self._last_turn_began = time.monotonic()
-        self._turns.add(translation)
-        try:
+        """Run one turn and leave its result in `translation`, or raise `Failure`.
+
+        Cancelling this stops the agent.
+        """
+        with self.warmer.during_turn(translation):
             engine = self._take_idle(job) or await self._add_when_room(job)
             while not await self._try_on(engine, job, translation):
                 engine = await self._add_when_room(job)
-        finally:
-            self._turns.remove(translation)
 
     async def _try_on(self, engine: Engine, job: Job, translation: Translation) -> bool:
-        """False if the turn has not begun and needs another engine."""
+        """Run the turn on the engine. Return False if it has not begun and needs another engine."""
         was_idle = engine.started
         reusable = False
         try:
             if not was_idle:
-                await self._start(engine)
-            elif job.session_id is None and not engine.blank:
+                await self.engines.start(engine)
+            elif job.session_id is None and not engine.conversation.blank:
                 await engine.clear()
             await engine.ask(job, translation, was_idle=was_idle)
-            if engine.has_drawn_a_chart():
-                self._fonts.build_if_missing()
-            reusable = engine.reusable()
+            self._fonts.build_if_wanted_by(engine.temp_folders)
+            reusable = engine.is_reusable()
             return True
-        except LeftBehind:
+        except StaleEngine:
             engine.abandon()
             return False
         except ENGINE_ERRORS as error:
@@ -1387,128 +1469,196 @@ class Pool:
             engine.abandon()
             return False
         finally:
-            if reusable and self._warm:
-                self._make_idle(engine)
+            if reusable and self.warmer.wanted:
+                self.engines.make_idle(engine)
             else:
-                await self._retire_and_wait(engine)
-            self._turn_ended.set()
+                await self.engines.retire_and_wait(engine)
 
     def _take_idle(self, job: Job) -> Engine | None:
+        """Claim an idle engine that suits the job, and retire any broken one on the way."""
         while engine := self._suitable(job):
-            if engine.fit():
-                del self._idle[engine]
+            if engine.is_usable():
+                del self.engines.idle[engine]
                 return engine
-            self._retire(engine)
+            self.engines.retire(engine)
         return None
 
     def _suitable(self, job: Job) -> Engine | None:
+        """Return the idle engine that is best for the job, or None if it needs a new engine."""
         if job.start_options != DEFAULT_START or approved_call(job):
             return None  # an engine takes a schema, a budget or a yes only as it starts
         if job.session_id:
-            return self._idle_in(job.session_id)
-        for engine in self._idle:
-            if engine.blank:
-                return engine
-        return self._longest_idle() if self._at_cap() else None
+            return self.engines.idle_in(job.session_id)
+        spare = self.engines.longest_idle() if self.engines.at_cap() else None
+        return next(iter(self.engines.blank()), spare)
 
     async def _add_when_room(self, job: Job) -> Engine:
-        if job.session_id:
-            await self.release(job.session_id)
-        while self._at_cap():
-            if engine := self._longest_idle():
-                await self._retire_and_wait(engine)
-            else:
-                await asyncio.sleep(POLL_SECONDS)
-        return self._add(job)
-
-    async def _start(self, engine: Engine) -> None:
+        """Return a new engine for the job, once the conversation has none and the cap allows."""
+        # A yes needs a new engine, and its command needs the drafts that the last one made.
+        previous = self.engines.idle_in(job.session_id)
+        drafts = previous.temp_folders.hand_over_drafts() if previous else None
         try:
-            async with self._starts:
-                await engine.start()
-        except Exception as error:
-            if engine.blank and engine.start_options == DEFAULT_START:
-                self.start_problem = CANNOT_START
-            elif isinstance(error, ENGINE_ERRORS):
-                self._start_is_in_doubt = True  # one conversation or one schema may be to blame
+            await self.engines.release(job.session_id)
+            await self.engines.make_room()
+        except BaseException:
+            if drafts:
+                remove_tree(drafts)
             raise
-        self.start_problem = None
-        self._start_is_in_doubt = False
+        return self.engines.add(job, drafts)
 
-    def why_none_could_start(self) -> Failure | None:
-        """The causes that show without starting an engine. Warm ones may still be serving."""
+    def why_no_engine_can_start(self) -> Failure | None:
+        """Return a reason that no new engine could start, if one shows without trying."""
         if damage := engine_file_damage():
             return Failure("engine_failed", damage)
         try:
-            write_a_probe(self._config.bounds.temp_root)
+            check_writable(self.config.bounds.temp_root)
         except OSError as error:
             if error.errno not in OUT_OF_DESCRIPTORS:
                 return Failure("engine_failed", NO_TEMP_FOLDER.format(error.strerror))
         return None
 
     async def look_up(self, session_id: str) -> Transcript | None:
-        """What a follow-up must know, or None if this workspace has no such conversation."""
-        engine = self._idle_in(session_id)
-        if engine and not engine.ended_on_deferred_call:
-            return NOTHING_PENDING  # the engine knows that, so the transcript need not be read
+        """Return as much of the transcript as a follow-up needs, or None if there is none."""
+        engine = self.engines.idle_in(session_id)
+        if engine and not engine.conversation.ended_on_deferred_call:
+            return Transcript()  # a follow-up reads it only for a deferred call
         return await asyncio.to_thread(self.transcripts.read, session_id)
-
-    async def release(self, session_id: str) -> None:
-        """Wait until no engine is in that conversation, since one writes to it as it leaves."""
-        for engine in list(self._idle):
-            if engine.session_id == session_id:
-                self._retire(engine)
-        while any(engine.session_id == session_id for engine in self._all):
-            await asyncio.sleep(POLL_SECONDS)
-
-    def _idle_in(self, session_id: str) -> Engine | None:
-        for engine in self._idle:
-            if engine.session_id == session_id and engine.up_to_date():
-                return engine
-        return None
-
-    def _longest_idle(self) -> Engine | None:
-        return next(iter(self._idle), None)
-
-    def _at_cap(self) -> bool:
-        return len(self._all) >= self._most
-
-    def _add(self, job: Job | None = None) -> Engine:
-        engine = Engine(self._config, self.transcripts, job)
-        self._all.add(engine)
-        return engine
-
-    def _make_idle(self, engine: Engine) -> None:
-        self._idle[engine] = time.monotonic()
-
-    def _retire(self, engine: Engine) -> asyncio.Task[None]:
-        self._idle.pop(engine, None)
-        closing = asyncio.create_task(engine.close())
-        self._closing.add(closing)
-        closing.add_done_callback(self._closing.remove)
-        closing.add_done_callback(lambda _: self._all.remove(engine))
-        return closing
-
-    async def _retire_and_wait(self, engine: Engine) -> None:
-        await asyncio.wait([self._retire(engine)])  # a bare await would pass a cancellation on
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        # A killed server leaves its own behind.
-        await asyncio.to_thread(remove_temp_root, self._config.bounds.temp_root)
-        tending = asyncio.create_task(self._tend())
+        """Keep engines warm during the block, and close them all after it."""
+        # A killed server leaves its temp folders behind.
+        await asyncio.to_thread(remove_temp_root, self.config.bounds.temp_root)
+        warming = asyncio.create_task(self.warmer.run())
         try:
             yield
         finally:
-            tending.cancel()
-            await asyncio.wait([tending])
-            for engine in list(self._idle):
-                self._retire(engine)
-            await asyncio.gather(*self._closing)
+            warming.cancel()
+            await asyncio.wait([warming])
+            await self.engines.close()
             await self._fonts.built()
-            remove_temp_root(self._config.bounds.temp_root)
+            remove_temp_root(self.config.bounds.temp_root)
 
-    async def _tend(self) -> None:
-        """Between turns, retire the engines that are not needed and keep blank ones ready."""
+
+class Engines:
+    """Starts and retires the pool's engines, and knows which of them are idle."""
+
+    def __init__(self, config: EngineConfig, most: int) -> None:
+        self.all: set[Engine] = set()  # until their processes are gone
+        self.idle: dict[Engine, float] = {}  # since when, with the longest idle first
+        self.start_problem: str | None = None
+        self.last_start_failed = False
+        self._config = config
+        self._most = most
+        self._closing: set[asyncio.Task[None]] = set()
+        # If a burst's engines all started at once, none would be ready until nearly all were.
+        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+
+    def at_cap(self) -> bool:
+        return len(self.all) >= self._most
+
+    def blank(self) -> list[Engine]:
+        """Return the idle engines whose conversations have not begun."""
+        return [engine for engine in self.idle if engine.conversation.blank]
+
+    def longest_idle(self) -> Engine | None:
+        return next(iter(self.idle), None)
+
+    def idle_in(self, session_id: str | None) -> Engine | None:
+        """Return the idle engine that is in the conversation and has seen all of its turns."""
+        for engine in self.idle:
+            if engine.session_id == session_id and engine.conversation.is_up_to_date():
+                return engine
+        return None
+
+    def add(self, job: Job | None = None, drafts: Path | None = None) -> Engine:
+        engine = Engine(self._config, job, drafts)
+        self.all.add(engine)
+        return engine
+
+    async def start(self, engine: Engine) -> None:
+        """Start an engine's process, and note whether the server can start engines at all."""
+        try:
+            async with self._starts:
+                await engine.start()
+        except Exception as error:
+            # With any other engine, its conversation or its schema may be to blame.
+            if engine.conversation.blank and engine.start_options == DEFAULT_START:
+                self.start_problem = CANNOT_START
+            self.last_start_failed |= isinstance(error, ENGINE_ERRORS)
+            raise
+        self.start_problem = None
+        self.last_start_failed = False
+
+    def make_idle(self, engine: Engine) -> None:
+        self.idle[engine] = time.monotonic()
+
+    async def make_room(self) -> None:
+        """Wait until the pool is below its cap, retiring the longest idle engine if need be."""
+        while self.at_cap():
+            if engine := self.longest_idle():
+                await self.retire_and_wait(engine)
+            else:
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def release(self, session_id: str | None) -> None:
+        """Wait until no engine is in the conversation, since an engine writes to it as it exits."""
+        for engine in list(self.idle):
+            if engine.session_id == session_id:
+                self.retire(engine)
+        while any(engine.session_id == session_id for engine in self.all):
+            await asyncio.sleep(POLL_SECONDS)
+
+    def retire(self, engine: Engine) -> asyncio.Task[None]:
+        """Begin to close an engine. It counts towards the cap until the returned task is done."""
+        self.idle.pop(engine, None)
+        closing = asyncio.create_task(engine.close())
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.remove)
+        closing.add_done_callback(lambda _: self.all.remove(engine))
+        return closing
+
+    async def retire_and_wait(self, engine: Engine) -> None:
+        await asyncio.wait([self.retire(engine)])  # a bare await would pass a cancellation on
+
+    async def close(self) -> None:
+        for engine in list(self.idle):
+            self.retire(engine)
+        await asyncio.gather(*self._closing)
+
+
+# --- Keeping engines warm ---
+
+LULL_SECONDS = 0.1  # starting an engine this soon after a turn began would slow its first text
+TEND_SECONDS = 0.25
+LONGEST_BACKOFF_SECONDS = 30
+
+
+class Warmer:
+    """Keeps blank engines ready, and retires the idle engines that are no longer needed."""
+
+    def __init__(self, engines: Engines, workspace: Path, wanted: int, idle_seconds: float) -> None:
+        self.wanted = wanted  # blank engines; at 0, no idle engine of any kind is kept
+        self._engines = engines
+        self._workspace = workspace
+        self._idle_seconds = idle_seconds
+        self._turns: set[Translation] = set()  # in progress
+        self._last_turn_began = 0.0
+        self._turn_ended = asyncio.Event()
+
+    @contextmanager
+    def during_turn(self, translation: Translation) -> Iterator[None]:
+        """Count a turn as in progress during the block, so that no start gets in its way."""
+        self._last_turn_began = time.monotonic()
+        self._turns.add(translation)
+        try:
+            yield
+        finally:
+            self._turns.remove(translation)
+            self._turn_ended.set()
+
+    async def run(self) -> None:
+        """Tend the engines until cancelled, after each turn and every `TEND_SECONDS`."""
         backoff = 1
         while True:
             self._turn_ended.clear()
@@ -1528,45 +1678,55 @@ class Pool:
                     await self._turn_ended.wait()
 
     def _retire_unwanted(self) -> None:
-        for engine, since in list(self._idle.items()):
-            expired = not engine.blank and time.monotonic() - since > self._idle_seconds
-            if expired or not self._warm or not engine.fit():
-                self._retire(engine)
+        for engine, since in list(self._engines.idle.items()):
+            is_old = time.monotonic() - since > self._idle_seconds
+            if (
+                (is_old and not engine.conversation.blank)
+                or not self.wanted
+                or not engine.is_usable()
+            ):
+                self._engines.retire(engine)
 
     def _claim_engine_to_blank(self) -> Engine | None:
-        """At the cap, take the longest idle. Below it, add one if this is a good moment."""
-        blanks = sum(engine.blank for engine in self._idle)
-        if self._at_cap():
-            if blanks or len(self._idle) < 2:  # the latest conversation keeps its engine
+        """Return an engine to make blank now, if any: a new one, or at the cap the longest idle."""
+        engines = self._engines
+        blanks = len(engines.blank())
+        if engines.at_cap():
+            if blanks or len(engines.idle) < 2:  # the latest conversation keeps its engine
                 return None
-            engine = next(iter(self._idle))
-            del self._idle[engine]
+            engine = next(iter(engines.idle))
+            del engines.idle[engine]
             return engine
-        wanted = blanks < self._warm or self.start_problem is not None or self._start_is_in_doubt
-        if wanted and self._can_spare_a_core(blanks) and self._config.workspace.is_dir():
-            return self._add()
+        # After a failed start, only a blank engine's start shows whether the server is to blame.
+        is_needed = blanks < self.wanted or engines.start_problem or engines.last_start_failed
+        if is_needed and self._can_spare_a_core(blanks) and self._workspace.is_dir():
+            return engines.add()
         return None
 
     def _can_spare_a_core(self, blanks: int) -> bool:
-        """A start takes one for a while. It is best made while every turn waits for the model."""
+        """Return whether this is a good moment for a start, which takes a core for a while.
+
+        The best moment is while every turn waits for the model.
+        """
         turn_just_began = time.monotonic() - self._last_turn_began < LULL_SECONDS
-        if turn_just_began or not all(engine.started for engine in self._all):
+        if turn_just_began or not all(engine.started for engine in self._engines.all):
             return False
-        running_short = blanks <= self._warm // 2
+        running_short = blanks <= self.wanted // 2
         return running_short or not any(turn.awaits_a_tool for turn in self._turns)
 
     async def _make_blank(self, engine: Engine) -> None:
+        """Start the engine if need be, clear its conversation, and make it idle."""
         try:
             if not engine.started:
-                await self._start(engine)
+                await self._engines.start(engine)
             await engine.clear()  # a new one too, or its first turn would pay for loading code
-        except LeftBehind:
-            self._retire(engine)
+        except StaleEngine:
+            self._engines.retire(engine)
         except BaseException:
-            self._retire(engine)
+            self._engines.retire(engine)
             raise
         else:
-            self._make_idle(engine)
+            self._engines.make_idle(engine)
 
 
 # --- One engine ---
@@ -1581,274 +1741,250 @@ class EngineError(Exception):
     """The engine misbehaved in a way that the SDK does not notice."""
 
 
-class LeftBehind(Exception):
-    """Another engine has written to this one's conversation, so this one is of no more use."""
+class StaleEngine(Exception):
+    """Another engine has written to this engine's conversation, so this one cannot go on."""
 
 
 # A timeout is an OSError too. Any other exception is a bug of ours.
 ENGINE_ERRORS = (sdk.ClaudeSDKError, EngineError, OSError)
 
 
-@dataclass
-class ConversationState:
-    """What an engine knows of the conversation that it is in. A clear begins a new one."""
-
-    session_id: str
-    blank: bool  # nothing has been said in it
-    totals: Totals = field(default_factory=lambda: Totals())
-    spent_usd: float = 0.0  # on this engine, which is what its budget counts
-    transcript_size: int | None = None  # of the transcript, when this engine last knew all of it
-    ended_on_deferred_call: bool = False
-    memory: Memory = field(default_factory=Memory)
-
-
 class Engine:
-    """An agent and the conversation that it is in. Its one owner is a turn, or the pool."""
+    """One agent process and the conversation that it is in. A turn or the pool owns it."""
 
-    def __init__(
-        self, config: EngineConfig, transcripts: Transcripts, first_job: Job | None
-    ) -> None:
+    def __init__(self, config: EngineConfig, first_job: Job | None, drafts: Path | None) -> None:
+        temp_folders = TempFolders(config, drafts)
         resumed_id = first_job.session_id if first_job else None
+        session_id = resumed_id or str(uuid.uuid4())
+        self.conversation = EngineConversation(config.transcripts, session_id, blank=not resumed_id)
         self.start_options = first_job.start_options if first_job else DEFAULT_START
         self.started = False
+        self.temp_folders = temp_folders
         self._config = config
-        self._transcripts = transcripts
         self._workspace_identity = folder_identity(config.workspace)
-        self._conversation = ConversationState(
-            resumed_id or str(uuid.uuid4()), blank=not resumed_id
-        )
-        temp_folders = TempFolders(config)
         self._guard = CallGuard(first_job, config.bounds, temp_folders)
+        self._reminders = Reminders(config.bounds)
         self._turns = 0
-        self._mode: Mode = "auto"  # of its latest turn
-        self._context: Mapping[Topic, Briefing] = {}  # likewise
-        # None while it is at rest. Otherwise `close` interrupts it, and gives this what it says.
+        # Set while the engine works. `close` then interrupts it, and passes its last messages here.
         self._on_last_message: Callable[[sdk.Message], None] | None = None
-        hooks = self._hooks()
-        options = engine_options(config, self.start_options, temp_folders, self._guard, hooks)
+        hooks = engine_hooks(self._guard, self._reminders)
+        options = engine_options(config, self.start_options, temp_folders, hooks)
+        options.env |= self._guard.variables()
         if config.run_query:
             options = with_query_tool(options, config.run_query, lambda: self.session_id)
-        if resumed_id:
-            options = replace(options, resume=resumed_id)
-        else:
-            options = replace(options, session_id=self.session_id)
+        options = replace(options, resume=resumed_id, session_id=None if resumed_id else session_id)
         self._process = Process(options, temp_folders)
 
     @property
     def session_id(self) -> str:
-        return self._conversation.session_id
+        return self.conversation.session_id
 
-    @property
-    def blank(self) -> bool:
-        return self._conversation.blank
-
-    @property
-    def ended_on_deferred_call(self) -> bool:
-        return self._conversation.ended_on_deferred_call
+    async def start(self) -> None:
+        """Start the process, which resumes the conversation if that has begun."""
+        if self.conversation.blank:
+            await self._process.start()
+        else:
+            async with self.conversation.resuming(for_a_yes=self._guard.awaits_approved_call):
+                await self._process.start()
+        self.started = True
 
     async def ask(self, job: Job, translation: Translation, *, was_idle: bool) -> None:
+        """Send the job's question or approved call, and emit events until the turn has ended."""
+
         def on_last_message(message: sdk.Message) -> None:
             for event in translation.feed_stopped(message):
                 job.emit(event)
 
         self._on_last_message = on_last_message
-        self._conversation.blank = False
-        self._mode = job.mode
-        self._context = job.context
-        translation.bill.totals = self._conversation.totals
+        self.conversation.blank = False
+        translation.bill.totals = self.conversation.totals
         translation.schema = job.start_options.schema or {}
         # An engine that was idle may have frozen meanwhile, so its session_start is timed.
         async with time_limit_until(lambda: translation.has_begun or not was_idle):
             await self._send(job, translation)
             await self._relay(job, translation)
-        if translation.bill.cost is not None:  # it has given its result, so it is at rest
-            self._finish_turn(translation, translation.bill.cost)
+        if translation.bill.cost is not None:  # the engine has given its result, and is at rest
+            self._on_last_message = None
+            self._guard.end()
+            self._turns += 1
+            self.conversation.finish_turn(translation)
         if translation.failure:
             raise translation.failure
-        await self._confirm_stored(translation.last_message_id)
+        await self.conversation.confirm_stored(translation.last_message_id)
         check_replied(job, translation)
 
     async def _send(self, job: Job, translation: Translation) -> None:
         call = approved_call(job)
         if call and not self._process.info.get("resumes_deferred_tool"):
             raise EngineError("It did not find the approved call, and would wait for ever.")
+        self._reminders.begin_turn(job, self.conversation)
         self._guard.begin(job, self.session_id)
         if call:
-            for event in translation.take_up(self.session_id, call):
+            for event in translation.begin_with_approved_call(self.session_id, call):
                 job.emit(event)
         elif job.prompt is not None:
-            reminders = reminders_for(job, self._orders(), self._conversation.memory)
-            await self._process.client.query(as_text(job.prompt, *reminders))
-
-    def _hooks(self) -> Hooks:
-        # One for each topic, because the engine cuts a hook's text at 10,000 characters.
-        retell = [partial(self._retell, topic) for topic in get_args(Topic)]
-        before_each_call = sdk.HookMatcher(
-            hooks=[self._guard.on_call], timeout=3600, on_failure="block"
-        )
-        hooks: Hooks = {
-            "PreToolUse": [before_each_call],
-            "PostToolUseFailure": [sdk.HookMatcher("Bash", [self._guard.on_failed_command])],
-            # The SDK passes this name on, though its `HookEvent` lacks it.
-            "SessionStart": [sdk.HookMatcher("compact", [self._reinstruct, *retell])],
-        }
-        if self._guard.awaits_approved_call:  # a yes has no question, so news follows its call
-            tell_news = sdk.HookMatcher(hooks=[partial(self._tell, t) for t in get_args(Topic)])
-            hooks["PostToolUse"] = [tell_news]
-            hooks["PostToolUseFailure"].append(tell_news)
-        return hooks
-
-    async def _reinstruct(self, *_: object) -> sdk.HookJSONOutput:
-        """A compaction's summary has taken the place of the question and its reminders."""
-        return added_context("SessionStart", self._orders())
-
-    def _orders(self) -> str:
-        where_to_save = self._config.bounds.where_to_save(self.session_id)
-        return where_to_save + (PLAN_ONLY if self._mode == "plan" else "")
-
-    async def _retell(self, topic: Topic, event: Any, *_: object) -> sdk.HookJSONOutput:
-        if topic in self._conversation.memory:
-            self._conversation.memory.doubt(topic)
-        return await self._tell(topic, event)
-
-    async def _tell(self, topic: Topic, event: Any, *_: object) -> sdk.HookJSONOutput:
-        news = self._conversation.memory.tell(topic, self._context.get(topic, Briefing()))
-        return added_context(event["hook_event_name"], news)
+            reminders = self._reminders.after_question(job.answer)
+            await self._process.client.query(plain_text_message(job.prompt, *reminders))
 
     async def _relay(self, job: Job, translation: Translation) -> None:
         """Emit the events of each message, until the turn has succeeded or failed."""
         async for message in self._process.client.receive_response():
             if isinstance(message, sdk.SystemMessage) and message.data.get("error_status") == 429:
-                translation.diagnose(await self._latest_api_error())
+                translation.diagnose(await self.conversation.latest_api_error())
             for event in translation.feed(message):
                 job.emit(event)
             if translation.decided:
                 return
         raise EngineError("It exited in mid-turn.")
 
-    async def _latest_api_error(self) -> str:
-        """A spend limit and a passing rush are both a 429. Only the transcript tells them apart."""
-        await asyncio.sleep(TRANSCRIPT_LAG_SECONDS)
-        return self._transcripts.api_error(
-            self.session_id, after=self._conversation.transcript_size or 0
-        )
-
-    def _finish_turn(self, translation: Translation, cost: float) -> None:
-        self._on_last_message = None
-        self._guard.end()
-        self._turns += 1
-        self._conversation.totals = translation.bill.totals
-        self._conversation.spent_usd += cost
-        self._conversation.ended_on_deferred_call = translation.approval is not None
-
-    async def _confirm_stored(self, last_message_id: str | None) -> None:
-        """An engine that cannot write its transcript says nothing, and does not try again."""
-        size_before = self._conversation.transcript_size or 0
-        for pause in (0, TRANSCRIPT_LAG_SECONDS):
-            await asyncio.sleep(pause)
-            size = await asyncio.to_thread(
-                self._transcripts.size_if_turn_stored, self.session_id, size_before, last_message_id
-            )
-            if size:
-                self._conversation.transcript_size = size
-                return
-        raise Failure.not_stored()
-
-    async def start(self) -> None:
-        if not self.blank:
-            await asyncio.to_thread(self._prepare_to_resume)
-        await self._process.start()
-        if not self.blank:
-            totals = await asyncio.to_thread(self._transcripts.totals, self.session_id)
-            if totals != self._conversation.totals:
-                raise LeftBehind  # nothing says which of the two it counts on from
-        self.started = True
-
-    def _prepare_to_resume(self) -> None:
-        self._conversation.totals = self._transcripts.totals(self.session_id)
-        transcript = self._transcripts.read(self.session_id) or Transcript()
-        path = self._transcripts.path(self.session_id)
-        if last_row_id := transcript.last_row_id:
-            point_to_end(path, last_row_id)
-        if self._guard.awaits_approved_call:
-            bring_deferred_call_forward(path)
-        self._conversation.memory = transcript.memory()
-        self._conversation.transcript_size = self._transcripts.size(self.session_id)
-
     async def clear(self) -> None:
-        """Leave the conversation, which stays on disk, for a new one."""
-        if self._is_left_behind():
-            raise LeftBehind
-        old_id = self.session_id
+        """Leave the conversation, which stays on disk, for a new and blank one."""
+        if self._is_stale():
+            raise StaleEngine
+        old = self.conversation
         command_id = str(uuid.uuid4())
 
         def on_message(message: sdk.Message) -> None:
-            if isinstance(message, sdk.ResultMessage) and message.session_id != old_id:
-                self._tidy()
-                self._conversation = ConversationState(message.session_id, blank=True)
+            if isinstance(message, sdk.ResultMessage) and message.session_id != old.session_id:
+                old.delete_if_empty()
+                self.conversation = EngineConversation(old.transcripts, message.session_id)
 
         # If this is cancelled, `close` must still learn the new id, to delete its empty transcript.
         self._on_last_message = on_message
         async with asyncio.timeout(STUCK_SECONDS):
-            await self._process.client.query(as_message("/clear", uuid=command_id))
+            await self._process.client.query(user_message("/clear", uuid=command_id))
             async for message in self._process.client.receive_response():
                 on_message(message)
             self._on_last_message = None
-            if self.session_id == old_id:
+            if self.conversation is old:
                 raise EngineError("It did not leave its conversation.")
-            await self._process.forget(command_id)  # or the model would be told of it
-        await self._process.temp_folders.empty_for_commands()
+            await self._process.rewind(command_id)  # or the model would be told of the /clear
+        await self.temp_folders.empty_for_commands()
 
     async def close(self) -> None:
+        """End the process, and with it any turn or command that is still running."""
         self._guard.end()
-        # One that awaits an approved call has no turn to interrupt yet, and would begin a paid one.
-        kill = self._guard.awaits_approved_call or self._is_left_behind()
+        # An engine that awaits an approved call has no turn to interrupt, and would begin one.
+        kill = self._guard.awaits_approved_call or self._is_stale()
         await self._process.close(self._on_last_message, kill=kill)
-        self._tidy()
+        self.conversation.delete_if_empty()
 
     def abandon(self) -> None:
-        """Kill it. A frozen engine that woke would read the prompt, and run the turn again."""
+        """Kill the process. A frozen engine that woke would read the prompt and run it again."""
         self._on_last_message = None
         self._process.kill()
 
-    def _tidy(self) -> None:
-        if delete_if_empty(self._transcripts.path(self.session_id)) and not self.blank:
-            remove_traces(self.session_id)  # another replica deleted it
+    def is_reusable(self) -> bool:
+        """Return whether the engine may serve another turn.
 
-    def has_drawn_a_chart(self) -> bool:
-        return self._process.temp_folders.has_font_cache()
-
-    def reusable(self) -> bool:
-        """Whether it may serve another turn. A follow-up is promised half of the budget."""
+        An engine's turns share one budget, and the next turn must have at least half of it left.
+        """
         return (
             self.start_options == DEFAULT_START
             and self._turns < TURNS_PER_ENGINE
-            and self._conversation.spent_usd <= self._config.max_budget_usd / 2
+            and self.conversation.spent_usd <= self._config.max_budget_usd / 2
         )
 
-    def fit(self) -> bool:
-        """Whether it can still run commands, in the folder that is now at the workspace's path."""
+    def is_usable(self) -> bool:
+        """Return whether the engine is alive, and its temp folders and workspace are in place."""
         same_workspace = self._workspace_identity == folder_identity(self._config.workspace)
-        return same_workspace and self._process.fit()
+        return same_workspace and self._process.is_usable()
 
-    def _is_left_behind(self) -> bool:
-        """As it left, it would write that the conversation ends where it last saw it."""
-        is_at_rest = self._on_last_message is None and self._conversation.transcript_size
-        return bool(is_at_rest) and not self.up_to_date()
+    def _is_stale(self) -> bool:
+        """Return whether another engine has extended the transcript while this one was idle.
 
-    def up_to_date(self) -> bool:
-        """An engine does not see the turns that another replica adds to its conversation."""
+        A clean exit would then record a stale resume point.
+        """
+        is_at_rest = self._on_last_message is None and self.conversation.transcript_size
+        return bool(is_at_rest) and not self.conversation.is_up_to_date()
+
+
+@dataclass
+class EngineConversation:
+    """What an engine knows of its conversation, kept in step with the transcript on disk."""
+
+    transcripts: Transcripts
+    session_id: str
+    blank: bool = True  # nothing has been said in it
+    totals: Totals = Totals()
+    spent_usd: float = 0.0  # on this engine, which is what the engine's budget counts
+    transcript_size: int | None = None  # when this engine last knew all of the transcript
+    ended_on_deferred_call: bool = False
+    sent_context: SentContext = field(default_factory=SentContext)
+
+    @asynccontextmanager
+    async def resuming(self, *, for_a_yes: bool) -> AsyncIterator[None]:
+        """Prepare the transcript for the engine that the block starts, and load its state."""
+        await asyncio.to_thread(self._prepare_to_resume, for_a_yes)
+        yield
+        if self.totals != await asyncio.to_thread(self.transcripts.totals, self.session_id):
+            raise StaleEngine  # they changed during start-up, so the billing baseline is unknown
+
+    def _prepare_to_resume(self, for_a_yes: bool) -> None:
+        self.totals = self.transcripts.totals(self.session_id)
+        transcript = self.transcripts.read(self.session_id) or Transcript()
+        path = self.transcripts.path(self.session_id)
+        if last_row_id := transcript.last_row_id:
+            set_resume_point(path, last_row_id)
+        if for_a_yes:
+            repeat_deferred_call(path)
+        self.sent_context = transcript.sent_context()
+        self.transcript_size = self.transcripts.size(self.session_id)
+
+    def finish_turn(self, translation: Translation) -> None:
+        self.totals = translation.bill.totals
+        self.spent_usd += translation.bill.cost or 0
+        self.ended_on_deferred_call = translation.approval is not None
+
+    async def confirm_stored(self, last_message_id: str | None) -> None:
+        """Raise a `Failure` unless the whole turn is in the transcript.
+
+        An engine that cannot write its transcript says nothing, and does not try again.
+        """
+        find_size = self.transcripts.size_if_turn_stored
+        size_before = self.transcript_size or 0
+        for pause in (0, TRANSCRIPT_LAG_SECONDS):
+            await asyncio.sleep(pause)
+            size = await asyncio.to_thread(find_size, self.session_id, size_before, last_message_id)
+            if size:
+                self.transcript_size = size
+                return
+        raise Failure.not_stored()
+
+    async def latest_api_error(self) -> str:
+        """Return the API's own words for the call that has just failed.
+
+        A spend limit and a rate limit are both a 429, and only the transcript tells them apart.
+        """
+        await asyncio.sleep(TRANSCRIPT_LAG_SECONDS)
+        return self.transcripts.api_error(self.session_id, after=self.transcript_size or 0)
+
+    def is_up_to_date(self) -> bool:
+        """Return whether the transcript is as this engine left it, with no other replica's turn."""
         with suppress(OSError):
-            return self._conversation.transcript_size == self._transcripts.size(self.session_id)
+            return self.transcript_size == self.transcripts.size(self.session_id)
         return False
+
+    def delete_if_empty(self) -> None:
+        """Delete the transcript if it has no question.
+
+        An engine writes to its conversation as it leaves, even to a blank or a deleted one.
+        """
+        path = self.transcripts.path(self.session_id)
+        with suppress(OSError), path.open("rb") as file:
+            if all(row.question is None for row in rows_in(file, ASKED)):
+                delete_transcript(path)
+                if not self.blank:  # another replica has deleted the conversation
+                    remove_traces(self.session_id)
 
 
 @asynccontextmanager
 async def time_limit_until(has_moved: Callable[[], bool]) -> AsyncIterator[None]:
-    """Raise `TimeoutError` in the block if that is still false after `STUCK_SECONDS`.
+    """Raise `TimeoutError` in the block if `has_moved()` is still false after `STUCK_SECONDS`.
 
-    They are counted in steps, so time for which this server was frozen does not count. A server
-    that woke to a passed deadline would replace an engine that had asked the model, and pay twice.
+    The seconds are counted in steps, so time for which this server was frozen does not count. A
+    server that woke to a passed deadline would replace an engine that had asked the model, and pay
+    twice.
     """
 
     async def watch() -> None:
@@ -1867,7 +2003,10 @@ async def time_limit_until(has_moved: Callable[[], bool]) -> AsyncIterator[None]
 
 
 def check_replied(job: Job, translation: Translation) -> None:
-    """The engine reports success even if the model gave no reply, or no output."""
+    """Raise a `Failure` if the model gave no reply, or no output for a schema.
+
+    The engine reports success in both cases.
+    """
     if translation.approval:
         return
     if job.start_options.schema:
@@ -1880,75 +2019,9 @@ def check_replied(job: Job, translation: Translation) -> None:
         raise Failure("no_answer")
 
 
-def folder_identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return (status.st_dev, status.st_ino) if stat.S_ISDIR(status.st_mode) else None
-
-
 # --- Options ---
 
-KIT = Path(__file__).resolve().with_name("analyst_kit")  # what only commands run or read
-BRIEF = (KIT / "brief.txt").read_text("utf-8").strip()
-# The permission rule that each tool needs. Reading the workspace needs none, and must be given
-# none: a bare "Read" or "Write" would open the whole disk.
-TOOL_RULES = {
-    "Read": None,
-    "Glob": None,
-    "Grep": None,
-    "Bash": "Bash",
-    "Write": "Edit(./**)",
-    "Edit": "Edit(./**)",
-    "NotebookEdit": "Edit(./**)",
-    "WebFetch": "WebFetch",
-    "WebSearch": "WebSearch",
-}
-# The operator's own values win over these.
-ENGINE_DEFAULTS = {
-    # About 35 s of waiting. The engine's own ten retries take three minutes.
-    "CLAUDE_CODE_MAX_RETRIES": "6",
-    # No telemetry, and no remote flags that change its behaviour.
-    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-    # The most that it allows. A failing command's last lines are lost past this.
-    "BASH_MAX_OUTPUT_LENGTH": "150000",
-    # Without this, a script that times out loses what it printed.
-    "PYTHONUNBUFFERED": "1",
-    # Collecting garbage on a timer as well costs an eighth of a turn's CPU, and slows follow-ups.
-    "BUN_GC_TIMER_DISABLE": "1",
-    # An idle engine that gives its memory back takes a tenth longer to begin a turn.
-    "MIMALLOC_PURGE_DELAY": "-1",
-}
-ENGINE_VARIABLES = {
-    # The engine inherits our environment, and Bash inherits the engine's.
-    "ANALYST_TOKEN": "",
-    "ANALYST_DATABASE_URL": "",
-    # Without this, a cd confines Write to that folder.
-    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",
-    # Without this, one conversation's memories reach the next.
-    "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
-    # Without this, a turn can end twice.
-    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
-    # Without this, a refused reply is streamed twice.
-    "CLAUDE_CODE_DISABLE_REFUSAL_RETRY": "1",
-    # Without this, another model's reply is joined to a refused one.
-    "CLAUDE_CODE_DISABLE_REFUSAL_FALLBACK": "1",
-    # Without this, the engine runs git, unconfined, on a repository that a command can plant.
-    "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",
-    # The agent has no use for these three, and each clear would load them again.
-    "CLAUDE_CODE_DISABLE_BUNDLED_SKILLS": "1",
-    "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",
-    "CLAUDE_AGENT_SDK_DISABLE_BUILTIN_AGENTS": "1",
-}
-UNUSED_PLUGINS = ("agents-md", "plugin-authoring", "verbs")
-# For a cloud provider, the engine maps an older model by its dated name only.
-DATED_NAMES = {
-    "claude-haiku-4-5": "claude-haiku-4-5-20251001",
-    "claude-opus-4-5": "claude-opus-4-5-20251101",
-}
-
-
+TOOL_RULES: dict[str, str] = ENGINE["tool_rules"]
 Hooks = dict[Any, list[sdk.HookMatcher]]  # by the event that calls them
 
 
@@ -1957,41 +2030,55 @@ class EngineConfig:
     """What every engine is started with."""
 
     bounds: Bounds
+    transcripts: Transcripts
     model: str
     tools: tuple[str, ...]
     system_prompt: str
     max_steps: int
     max_budget_usd: float
-    wall: Wall | None
+    sandbox: Sandbox | None
     api_key: str | None = field(repr=False)
     run_query: RunQuery | None  # None if there is no database
+    database_socket: str  # the path at which the helper listens for commands, or ""
 
     @property
     def workspace(self) -> Path:
         return self.bounds.workspace
 
 
+def engine_hooks(guard: CallGuard, reminders: Reminders) -> Hooks:
+    hooks: Hooks = {
+        "PreToolUse": [sdk.HookMatcher(hooks=[guard.on_call], timeout=3600, on_failure="block")],
+        "PostToolUseFailure": [sdk.HookMatcher("Bash", [guard.on_failed_command])],
+        # The SDK passes this name on, though its `HookEvent` lacks it.
+        "SessionStart": [sdk.HookMatcher("compact", reminders.hooks_after_compaction())],
+    }
+    if guard.awaits_approved_call:
+        after_the_call = sdk.HookMatcher(hooks=reminders.hooks_after_approved_call())
+        hooks["PostToolUse"] = [after_the_call]
+        hooks["PostToolUseFailure"].append(after_the_call)
+    return hooks
+
+
 def engine_options(
-    config: EngineConfig,
-    start: StartOptions,
-    temp_folders: TempFolders,
-    guard: CallGuard,
-    hooks: Hooks,
+    config: EngineConfig, start: StartOptions, temp_folders: TempFolders, hooks: Hooks
 ) -> sdk.ClaudeAgentOptions:
     # The model is told of this path, and Write refuses one that leads through a link.
     workspace = os.path.realpath(config.workspace)
+    dated_names = ENGINE["dated_model_names"] if on_cloud() else {}
     rules = {TOOL_RULES[tool] for tool in config.tools}
     rules |= {f"{use}({as_pattern(temp_folders.for_commands)}/**)" for use in ("Read", "Edit")}
     return sdk.ClaudeAgentOptions(
         cwd=workspace,
-        model=DATED_NAMES.get(config.model, config.model) if on_cloud() else config.model,
+        model=dated_names.get(config.model, config.model),
         # A snapshot would double each transcript, and hold old conversations to an old prompt.
         system_prompt={"type": "custom", "prompt": config.system_prompt, "snapshot": False},
         tools=list(config.tools),
         allowed_tools=sorted(filter(None, rules)),
         # bypassPermissions refuses to run as root, and would confine nothing.
-        permission_mode="dontAsk",
-        # With any source, a hook or a CLAUDE.md that one turn writes takes effect in the next.
+        permission_mode="default" if config.sandbox else "dontAsk",
+        can_use_tool=allow_only_commands if config.sandbox else None,
+        # Otherwise a hook or a CLAUDE.md that one turn writes would take effect in the next.
         setting_sources=[],
         strict_mcp_config=True,
         extra_args={
@@ -2005,18 +2092,34 @@ def engine_options(
         output_format=start.schema and {"type": "json_schema", "schema": start.schema},
         include_partial_messages=True,
         max_buffer_size=64 << 20,  # a PDF of 20 MB comes twice in one message, in base64
-        env=engine_variables(config) | temp_folders.variables() | guard.variables(),
+        env=engine_variables(config) | temp_folders.variables(),
     )
 
 
+async def allow_only_commands(tool_name: str, *_: object) -> sdk.PermissionResult:
+    """Answer for a call that no rule settles, such as `rm -f $OUT/*.png`, in a sandbox.
+
+    The engine asks about any command that it takes for dangerous, but the sandbox bounds them all.
+    """
+    if tool_name == "Bash":
+        return sdk.PermissionResultAllow()
+    return sdk.PermissionResultDeny(message="The file tools reach only the workspace and $TMPDIR.")
+
+
+# The SDK warns that the rules settle most calls before `allow_only_commands`, which is intended.
+warnings.filterwarnings("ignore", category=sdk.CanUseToolShadowedWarning)
+
+
 def engine_variables(config: EngineConfig) -> dict[str, str]:
-    variables = {name: os.environ.get(name, value) for name, value in ENGINE_DEFAULTS.items()}
-    variables |= ENGINE_VARIABLES
+    """Return the variables that an engine gets on top of the server's own environment."""
+    defaults = ENGINE["default_variables"]
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    variables |= ENGINE["fixed_variables"]
+    variables["ANALYST_DATABASE_SOCKET"] = config.database_socket
     if config.api_key is not None:
         variables["ANTHROPIC_API_KEY"] = config.api_key
-    if config.wall:
-        search_paths = {name: os.environ[name] for name in SEARCH_PATHS if name in os.environ}
-        variables |= without_relative_paths(search_paths)
+    if config.sandbox:
+        variables |= without_relative_paths(variables_named(SEARCH_PATHS))
         variables |= {"CLAUDE_CODE_SHELL": str(SHELL), "BASH_ENV": ""}
     variables["PATH"] = with_our_python(variables.get("PATH", os.environ.get("PATH")))
     variables["MATPLOTLIBRC"] = chart_style()  # commands get another MPLCONFIGDIR
@@ -2027,7 +2130,7 @@ def engine_variables(config: EngineConfig) -> dict[str, str]:
 
 
 def chart_style() -> str:
-    """The operator's file, whether or not there is one."""
+    """Return the path of the operator's matplotlibrc, which need not exist."""
     named = os.environ.get("MATPLOTLIBRC") or os.environ.get("MPLCONFIGDIR")
     path = os.path.abspath(named or Path.home() / ".config/matplotlib")
     return path if os.path.isfile(path) else os.path.join(path, "matplotlibrc")
@@ -2035,63 +2138,51 @@ def chart_style() -> str:
 
 def engine_settings(bounds: Bounds, temp_folders: TempFolders) -> dict[str, object]:
     # The file tools may otherwise read every transcript, and a running command's output.
-    private = [str(config_dir()), str(temp_folders.for_engine), *bounds.private_in_workspace()]
+    private = [config_dir(), temp_folders.for_engine, *bounds.private_in_workspace()]
     hidden = list(map(as_pattern, private))
     if not bounds.is_all_writable:
         hidden.append("./.*")
     return {
         # Without this, another Claude session on this machine could start a turn.
         "crossSessionInbound": "refuse",
-        "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in UNUSED_PLUGINS},
+        "enabledPlugins": {f"cc-plugin-{name}@builtin": False for name in ENGINE["unused_plugins"]},
         "permissions": {"deny": [f"Read({path}{part})" for path in hidden for part in ("", "/**")]},
     }
 
 
 def as_pattern(path: str | Path) -> str:
-    return "/" + re.sub(r"[][()?\\]", "*", str(path))  # those are a rule's own signs
+    """Return a path as the pattern of one of the engine's permission rules."""
+    return "/" + re.sub(r"[][()?\\]", "*", str(path))  # a rule gives those a meaning
 
 
 def on_cloud() -> bool:
-    return uses("BEDROCK") or uses("VERTEX")
+    return is_provider_enabled("BEDROCK") or is_provider_enabled("VERTEX")
 
 
-def uses(provider: str) -> bool:
+def is_provider_enabled(provider: str) -> bool:
     flag = os.environ.get(f"CLAUDE_CODE_USE_{provider}", "")
     return flag.strip().lower() in ("1", "true", "yes", "on")
 
 
 # --- The Query tool ---
-# It runs in the server, so the engine never has the database's URL. `CallGuard` rules on it as on a
-# command.
+# The tool runs in the server, so the engine never has the database's URL. `CallGuard` checks its
+# calls as it does commands.
 
 QUERY_SERVER = "database"
 QUERY_PREFIX = f"mcp__{QUERY_SERVER}__"  # the engine's, for a tool of ours
-QUERY_DESCRIPTION = (
-    "Runs one SELECT on the team's PostgreSQL, read-only, and gives the row count, the types and "
-    "the first rows. Commands cannot reach the database. Aggregate in SQL. For a chart, or to join "
-    "with a file, save the rows and read them with pd.read_parquet. Its decimals are exact, so "
-    "use astype(float) to plot them."
-)
-QUERY_INPUT = {
-    "type": "object",
-    "properties": {
-        "sql": {"type": "string"},
-        "save_as": {"type": "string", "description": "A plain name in $OUT, such as rows.parquet."},
-    },
-    "required": ["sql"],
-    "additionalProperties": False,
-}
 RunQuery = Callable[[str, str, str | None], Awaitable[str]]  # session id, SQL and `save_as`
 
 
 class QueryFailed(Exception):
-    """With words for the model."""
+    """A call of the Query tool failed. The message is for the model."""
 
 
 def with_query_tool(
     options: sdk.ClaudeAgentOptions, run_query: RunQuery, session_id: Callable[[], str]
 ) -> sdk.ClaudeAgentOptions:
-    @sdk.tool("Query", QUERY_DESCRIPTION, QUERY_INPUT)
+    """Return the options with the Query tool added, which calls `run_query` in this process."""
+
+    @sdk.tool(**ENGINE["query_tool"])
     async def query(call: dict[str, Any]) -> dict[str, Any]:
         try:
             text = await run_query(session_id(), call["sql"], call.get("save_as"))
@@ -2121,7 +2212,7 @@ HistoryEvent = Progress | UserMessage
 
 @dataclass(frozen=True)
 class Transcript:
-    """A conversation, as its transcript has it."""
+    """The rows of one conversation's transcript."""
 
     rows: tuple[Row, ...] = ()
 
@@ -2140,21 +2231,24 @@ class Transcript:
     def last_row_id(self) -> str | None:
         return next((row.id for row in reversed([*self._rows_once()]) if row.id), None)
 
-    def memory(self) -> Memory:
-        """A reminder counts once the model has replied to it, and until a compaction."""
-        memory = Memory()
+    def sent_context(self) -> SentContext:
+        """Return which version of each briefing the model has, going by the stored reminders.
+
+        A reminder counts once the model has replied to it, and until a compaction.
+        """
+        sent = SentContext()
         unanswered: list[str] = []
         for row in self._rows_once():
             if row.is_compaction or row.question is not None:
                 unanswered = []
-            for topic in memory if row.is_compaction else ():
-                memory.doubt(topic)
+            for topic in sent if row.is_compaction else ():
+                sent.invalidate(topic)
             for mark in filter(None, map(VERSION_MARK.match, row.reminders)):
-                memory.doubt(mark["topic"])
+                sent.invalidate(mark["topic"])
                 unanswered.append(mark.string)
             while row.is_from_model and unanswered:
-                memory.take_in(unanswered.pop(0))
-        return memory
+                sent.record(unanswered.pop(0))
+        return sent
 
     def _rows_once(self) -> Iterator[Row]:
         seen: set[str | None] = set()
@@ -2164,6 +2258,7 @@ class Transcript:
                 yield row
 
     def history(self) -> History:
+        """Return the events that GET /sessions/ID shows."""
         history = History([], [])
         output_calls: set[object] = set()  # which a stream does not show either
         for row in self._rows_once():
@@ -2176,15 +2271,12 @@ class Transcript:
         return history
 
 
-NOTHING_PENDING = Transcript()  # for a conversation that exists, and has no deferred call
-
-
 class History(NamedTuple):
     events: list[HistoryEvent]
     offsets: list[int]  # where each is in the transcript
 
     def count_before(self, transcript_size: int) -> int:
-        """How many events there were when the transcript had that size."""
+        """Return how many events the history had when the transcript was of that size."""
         return bisect.bisect_left(self.offsets, transcript_size)
 
 
@@ -2205,13 +2297,17 @@ class TranscriptFile(NamedTuple):
 
 
 class Transcripts:
-    """One workspace's transcripts. No public call of the SDK gives what we need of them."""
+    """Finds and reads one workspace's transcripts.
+
+    No public call of the SDK gives what the service needs of them.
+    """
 
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
-        self._summaries: dict[TranscriptFile, Summary | None] = {}
+        self._summaries: dict[TranscriptFile, Summary] = {}
 
     def read(self, session_id: str) -> Transcript | None:
+        """Return a conversation's transcript, or None if this workspace does not have it."""
         with unless_unreadable(), self.path(session_id).open("rb") as file:
             rows = tuple(rows_in(file, CHAINED))
             if self._first_question(rows) is not None:
@@ -2219,12 +2315,15 @@ class Transcripts:
         return None
 
     def totals(self, session_id: str) -> Totals:
-        """Those that an engine would count on from, if it resumed the conversation now."""
+        """Return the cost and tokens that an engine would count on from, if it resumed now."""
         rows = self._latest_rows(session_id, b'"cost-state"')
         return next((row.totals for row in rows if row.totals), Totals())
 
     def newest(self, count: int, unsaved: list[Summary]) -> list[Summary]:
-        """`unsaved` stand in for conversations so new that the engine has not yet written them."""
+        """Return summaries of the `count` conversations with the latest messages, newest first.
+
+        `unsaved` has summaries of conversations so new that the engine has not yet written them.
+        """
         files = sorted(self._files(), reverse=True)
         cached = self._summaries
         summaries = {file: cached[file] for file in files if file in cached}
@@ -2235,9 +2334,8 @@ class Transcripts:
             # No message is newer than its file, so from here on none can make the list.
             if len(found) >= count and found[-count].updated > file.modified + CLOCK_SLACK_SECONDS:
                 break
-            if file not in summaries:
-                summaries[file] = self._summary(Path(file.path))
-            if summary := summaries[file]:
+            if summary := summaries.get(file) or self._summary(Path(file.path)):
+                summaries[file] = summary
                 bisect.insort(found, summary)
                 stand_ins.pop(summary.session_id, None)
         return sorted([*found, *stand_ins.values()], reverse=True)[:count]
@@ -2245,7 +2343,10 @@ class Transcripts:
     def size_if_turn_stored(
         self, session_id: str, size_before: int, last_message_id: str | None
     ) -> int | None:
-        """The file's size, unless a row of the turn is missing. Each names the row before it."""
+        """Return the transcript's size, or None if any row of the latest turn is missing.
+
+        Each row names the row before it, so a gap shows.
+        """
         with unless_unreadable(), self.path(session_id).open("rb") as file:
             file.seek(size_before)
             new_rows = list(rows_in(file, CHAINED))
@@ -2260,7 +2361,7 @@ class Transcripts:
         return None
 
     def api_error(self, session_id: str, after: int) -> str:
-        """The API's own words about the latest failed call that is stored past that many bytes."""
+        """Return the API's words for the latest failed call that is stored past `after` bytes."""
         rows = self._latest_rows(session_id, b'"api_error"', after)
         return next((row.api_error for row in rows if row.api_error), "")
 
@@ -2269,7 +2370,7 @@ class Transcripts:
             yield from rows_in(lines_backwards(file, after), mark)
 
     def size(self, session_id: str) -> int:
-        """0 if there is no transcript."""
+        """Return the size of a conversation's transcript in bytes, or 0 if there is none."""
         try:
             # Unlike a stat, opening it refreshes a network share's cache.
             with self.path(session_id).open("rb") as file:
@@ -2278,7 +2379,7 @@ class Transcripts:
             return 0
 
     def side_folder(self, session_id: str) -> Path:
-        """The engine's folder for a conversation's long outputs, which is deleted with it."""
+        """Return the folder beside a transcript, which holds its long outputs and its receipts."""
         return self.path(session_id).with_suffix("")
 
     def _summary(self, path: Path) -> Summary | None:
@@ -2290,15 +2391,16 @@ class Transcripts:
         return None
 
     def _first_question(self, rows: Iterable[Row]) -> str | None:
-        """None for a blank engine's file, and for another workspace's conversation.
+        """Return a conversation's first question, or None if it has none in this workspace.
 
-        The engine gives /data/a-b and /data/a/b the same folder.
+        The engine gives /data/a-b and /data/a/b the same folder, so the rows may be another
+        workspace's.
         """
         first = None
         for row in rows:
             if row.question is not None:
                 first = first or row.question
-                # Any will do, so that a damaged path hides nothing.
+                # Any question's path may match, so that one damaged row hides no conversation.
                 if folder_identity(Path(row.workspace)) == folder_identity(self._workspace):
                     return first
         return None
@@ -2321,7 +2423,7 @@ class Transcripts:
 
 
 def folders_named_for(workspace: Path, parent: Path) -> list[Path]:
-    """The folders in `parent` that the engine may have named after the workspace's path."""
+    """Return the folders in `parent` that the engine may have named after the workspace's path."""
     names = [sdk.project_key_for_directory(workspace)]
     real_path = os.path.realpath(workspace)
     if not real_path.isascii():
@@ -2336,9 +2438,9 @@ def folders_named_for(workspace: Path, parent: Path) -> list[Path]:
 
 
 def config_dir() -> Path:
-    """Where the engine keeps conversations and the login."""
+    """Return the folder where the engine keeps conversations and the login."""
     named = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
-    return Path(unicodedata.normalize("NFC", str(named)))  # the engine composes its accents
+    return Path(unicodedata.normalize("NFC", str(named)))  # as the engine spells accents
 
 
 # --- Writing to transcripts ---
@@ -2348,10 +2450,11 @@ MOST_BURIED_BYTES = 1 << 19
 ENGINE_FILE = ".claude.json"  # the engine's own state, with the id of the last conversation
 
 
-def point_to_end(path: Path, last_row_id: str) -> None:
-    """An engine resumes from the row that the last one to leave has named.
+def set_resume_point(path: Path, last_row_id: str) -> None:
+    """Make the next engine resume from the transcript's last row.
 
-    If a signal ended one that had been left behind, that is not the last row.
+    An engine resumes from the row that the last engine to exit has named. If a signal ended a stale
+    engine, that is an earlier row.
     """
     with path.open("a+b") as file:
         last = next(rows_in(lines_backwards(file), b'"last-prompt"'), None)
@@ -2360,8 +2463,12 @@ def point_to_end(path: Path, last_row_id: str) -> None:
             append_line(file, json.dumps(pointer, separators=(",", ":")).encode() + b"\n")
 
 
-def bring_deferred_call_forward(path: Path) -> None:
-    """The engine looks in the last 1 MiB only, and a picture read beside the call can fill it."""
+def repeat_deferred_call(path: Path) -> None:
+    """Append the deferred call's line again, if much has been written after it.
+
+    The engine looks for the call in the last 1 MiB only, which a picture read beside the call can
+    fill.
+    """
     with path.open("a+b") as file:
         buried_bytes = 0
         for line in lines_backwards(file):
@@ -2373,7 +2480,7 @@ def bring_deferred_call_forward(path: Path) -> None:
 
 
 def append_line(file: BinaryIO, line: bytes) -> None:
-    """A killed engine can leave half a line."""
+    """Append a line to a transcript, after ending any half line that a killed engine left."""
     file.seek(-1, os.SEEK_END)
     file.write(line if file.read() == b"\n" else b"\n" + line)
 
@@ -2383,21 +2490,12 @@ def delete_transcript(path: Path) -> None:
     shutil.rmtree(path.with_suffix(""), ignore_errors=True)
 
 
-def delete_if_empty(path: Path) -> bool:
-    """An engine writes to its conversation as it leaves, even a blank or a deleted one."""
-    with suppress(OSError), path.open("rb") as file:
-        if all(row.question is None for row in rows_in(file, ASKED)):
-            delete_transcript(path)
-            return True
-    return False
-
-
 def remove_traces(session_id: str) -> None:
-    """What else names a deleted conversation, once its engine has gone."""
+    """Remove a deleted conversation's id from the engine's other files."""
     config = config_dir()
     shutil.rmtree(config / "session-env" / session_id, ignore_errors=True)
     copies = config.glob(f"backups/{ENGINE_FILE}*")
-    live_engines = config.glob("sessions/*.json")  # another replica's may still be in it
+    live_engines = config.glob("sessions/*.json")  # another replica's may still name it
     for path in (config / ENGINE_FILE, *copies, *live_engines):
         # In place and at the same length, since an engine may be reading or replacing it.
         with suppress(OSError), path.open("r+b") as file:
@@ -2405,20 +2503,23 @@ def remove_traces(session_id: str) -> None:
                 os.pwrite(file.fileno(), str(uuid.UUID(int=0)).encode(), named.start())
 
 
-def write_a_probe(folder: Path) -> None:
-    """Raises whatever would keep an engine from writing in that folder, or from making it."""
+def check_writable(folder: Path) -> None:
+    """Raise `OSError` if an engine could not create that folder, or write a turn's worth in it."""
     nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
     with tempfile.TemporaryFile(dir=nearest) as probe:
         probe.write(bytes(PROBE_BYTES))  # an empty file would fit on a full disk
 
 
 def engine_file_damage() -> str | None:
-    """With that file damaged, no engine starts. It may hold a person's login, so we leave it."""
+    """Return a message if .claude.json is damaged, which keeps every engine from starting.
+
+    The file may hold a person's login, so it is left for them to mend.
+    """
     has_own_folder = bool(os.environ.get("CLAUDE_CONFIG_DIR"))
     path = (config_dir() if has_own_folder else Path.home()) / ENGINE_FILE
     try:
         with suppress(OSError):
-            # As the engine reads it, which also mends an empty one.
+            # Read as the engine reads it. The engine mends an empty file by itself.
             json.loads(path.read_text("utf-8-sig", errors="replace") or "{}")
     except ValueError:
         place = "CLAUDE_CONFIG_DIR" if has_own_folder else "the server's home folder"
@@ -2431,19 +2532,13 @@ def engine_file_damage() -> str | None:
 # Most of a transcript is not worth parsing, so each reader names bytes that its lines must hold.
 CHAINED = b'"parentUuid"'  # every message, and whatever else the model was told
 ASKED = b'"promptSource"'
-# What the engine puts in place of the result of a call that was stopped, or had a no.
-NOT_RESULTS = (
-    "The user doesn't want to proceed",
-    "[Request interrupted",
-    "[Tool call interrupted",
-    "A PreToolUse hook deferred this call, so",
-)
+PLACEHOLDER_RESULTS = tuple(ENGINE["placeholder_results"])
 DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(slots=True)
 class Row:
-    """What we use of one line of a transcript."""
+    """The parts of one line of a transcript that the service uses."""
 
     id: str | None
     parent_id: str | None
@@ -2463,7 +2558,10 @@ class Row:
 
 
 def rows_in(lines: Iterable[bytes], mark: bytes) -> Iterator[Row]:
-    """The only place that drops a damaged line, such as the half that a killed engine leaves."""
+    """Yield a `Row` for each line that holds the bytes `mark`.
+
+    This is the only place that skips a damaged line, such as the half that a killed engine leaves.
+    """
     offset = 0
     for line in lines:
         if mark in line:
@@ -2529,6 +2627,7 @@ def parse_totals(raw: dict[str, Any]) -> Totals:
 
 
 def events_in(blocks: list[Any], *, from_model: bool) -> Iterator[HistoryEvent]:
+    """Yield the history's events for the content blocks of one stored message."""
     for block in blocks:
         match block:
             case {"type": "text", "text": str(text)} if from_model:
@@ -2538,7 +2637,7 @@ def events_in(blocks: list[Any], *, from_model: bool) -> Iterator[HistoryEvent]:
                 yield tool_use_start(
                     tool_id, name, clip(arguments) if too_deep(arguments) else arguments
                 )
-            case {"is_error": True, "content": str(text)} if text.startswith(NOT_RESULTS):
+            case {"is_error": True, "content": str(text)} if text.startswith(PLACEHOLDER_RESULTS):
                 pass
             case {"type": "tool_result", "tool_use_id": str(tool_id)}:
                 yield tool_result(tool_id, block.get("content"), block.get("is_error"))
@@ -2548,9 +2647,9 @@ def events_in(blocks: list[Any], *, from_model: bool) -> Iterator[HistoryEvent]:
 
 START_SECONDS = 30
 START_POLL_SECONDS = 0.1  # how often to check that a starting engine is still there
-EXIT_SECONDS = 3  # an engine that has not left by now is killed
+EXIT_SECONDS = 3  # an engine that has not exited by now is killed
 RESULT_SECONDS = 1  # to wait for a result after an interrupt; a prompt that never arrived has none
-INTERRUPTS = 20  # sent in that time
+INTERRUPTS = 20  # sent within RESULT_SECONDS
 
 
 class Process:
@@ -2578,13 +2677,14 @@ class Process:
         self.info = await self.client.get_server_info() or {}
 
     async def _connect(self) -> None:
-        """The SDK reports a crash, but waits a minute for an engine that left with status 0.
+        """Connect the SDK's client to a new engine, or raise if the engine exits first.
 
-        One does that if Ctrl-C reaches it as it starts.
+        The SDK reports a crash, but waits a minute for an engine that exited with status 0. An
+        engine does that if Ctrl-C reaches it as it starts.
         """
         handshake = asyncio.create_task(self.client.connect())
         while not handshake.done():
-            if self._left_quietly():
+            if self._exited_quietly():
                 handshake.cancel()
                 await asyncio.gather(handshake, return_exceptions=True)
                 raise EngineError("It exited as it started.")
@@ -2592,20 +2692,24 @@ class Process:
         handshake.result()
 
     def _end_with_the_server(self) -> None:
-        """Left alone, a killed server's engine would finish its turn, and be paid for.
+        """Have the kernel send the engine SIGTERM if this server dies.
 
-        The kernel signals a pipe's owner when one end closes, which both do as this process dies.
+        The engine would otherwise finish its turn, and be paid for. The kernel signals a pipe's
+        owner when one end closes, which both do as this process dies.
         """
         pid = self._pid()
         if pid and sys.platform == "linux":
             self._lifeline = os.pipe()
             for end in self._lifeline:
                 fcntl.fcntl(end, fcntl.F_SETOWN, pid)
-                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGTERM)  # on which it ends its command
+                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGTERM)  # it then ends its command too
                 fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
-    async def forget(self, message_id: str | None) -> None:
-        """Take back that message, and then each that is left. The SDK has no call for this."""
+    async def rewind(self, message_id: str | None) -> None:
+        """Take a message back out of the conversation, and then each one that is left before it.
+
+        The SDK has no public call for this.
+        """
         assert self.client._query
         while message_id:
             request = {"subtype": "rewind_conversation", "target_message_uuid": message_id}
@@ -2616,7 +2720,12 @@ class Process:
             message_id = next(iter(reply.get("lastKeptUuids", [])), None)
 
     async def close(self, on_message: Callable[[sdk.Message], None] | None, *, kill: bool) -> None:
-        """`on_message` is given if it may be in a turn, and gets what it says as it is stopped."""
+        """End the process and remove its temp folders.
+
+        It is killed if `kill` is set, or if it has not exited within `EXIT_SECONDS`. If it may be
+        in a turn, the caller gives `on_message`: the turn and its command are then interrupted, and
+        their last messages go there.
+        """
         deadline = asyncio.get_running_loop().call_later(EXIT_SECONDS, self.kill)
         with suppress(Exception):
             if self._connecting:
@@ -2633,6 +2742,8 @@ class Process:
         await asyncio.to_thread(self.temp_folders.remove)
 
     async def _interrupt(self, on_message: Callable[[sdk.Message], None]) -> None:
+        """Stop the engine's turn and its running command, and read on to the result."""
+
         async def insist() -> None:
             # An interrupt that arrives before the prompt is ignored, so it is repeated.
             for _ in range(INTERRUPTS):
@@ -2650,7 +2761,7 @@ class Process:
             step.cancel()
         await asyncio.gather(*steps, return_exceptions=True)  # both fail if it is dead
 
-    def fit(self) -> bool:
+    def is_usable(self) -> bool:
         return self._pid() is not None and self.temp_folders.intact()
 
     def kill(self) -> None:
@@ -2659,16 +2770,19 @@ class Process:
                 os.kill(pid, signal.SIGKILL)
 
     def _pid(self) -> int | None:
-        """While it runs."""
+        """Return the engine's pid while it runs, and otherwise None."""
         child = self._child()
         return child.pid if child and child.returncode is None else None
 
-    def _left_quietly(self) -> bool:
+    def _exited_quietly(self) -> bool:
         child = self._child()
         return child is not None and child.returncode == 0
 
     def _child(self) -> Any:
-        """The SDK has no public way to an engine that does not respond."""
+        """Return the SDK's private process object.
+
+        The SDK has no public way to reach an engine that does not respond.
+        """
         return getattr(self.client._transport, "_process", None)
 
     def _on_stderr(self, line: str) -> None:
@@ -2680,43 +2794,49 @@ class Process:
 # --- Temp folders ---
 
 LONGEST_LINE = 64 << 20  # of what a program of the kit prints
+FONTS = "fonts"  # the font cache's folder, in the temp root
+DOUBTS = "doubts"  # likewise: the catalogue writes each file's doubts there, and commands read them
 
 
 class TempFolders:
-    """Two for each engine, or for the catalogue: its own, and that of its commands."""
+    """The two temp folders of an engine or of the catalogue: its own, and its commands' $TMPDIR."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        name = secrets.token_hex(4)
+    def __init__(self, config: EngineConfig, drafts: Path | None = None) -> None:
+        name = os.urandom(4).hex()
         self._bounds = config.bounds
-        self._wall = config.wall
+        self._sandbox = config.sandbox
         self._root = config.bounds.temp_root
         self.for_engine = self._root / f"engine-{name}"
-        self.for_commands = self._root / f"commands-{name}"
+        self.for_commands = drafts or self._root / f"commands-{name}"
+        self._owns_drafts = True
         self._env_file = self.for_engine / "env"  # shell lines that run before each command
         self._policy_file = self.for_engine / "policy"
         self._root_lock: int | None = None
 
     def variables(self) -> dict[str, str]:
+        """Return the variables that give an engine these folders, and its commands the sandbox."""
         names = ("TMPDIR", "CLAUDE_CODE_TMPDIR", "XDG_CACHE_HOME")
         variables = dict.fromkeys(names, str(self.for_engine))
         variables["CLAUDE_ENV_FILE"] = str(self._env_file)
-        return variables | (self._wall.variables(self._policy_file) if self._wall else {})
+        variables["ANALYST_DOUBTS_FOLDER"] = str(self._root / DOUBTS)
+        return variables | (self._sandbox.variables(self._policy_file) if self._sandbox else {})
 
-    def state_policy(self, session_id: str) -> None:
-        """For the commands that start from now on."""
-        if self._wall:
-            policy = self._bounds.policy(self._bounds.folders_of(session_id), self.for_commands)
-            self._wall.state(policy, self._policy_file)
+    def write_policy(self, session_id: str | None) -> None:
+        """Write the sandbox's policy for the commands that start from now on."""
+        if self._sandbox:
+            policy = self._bounds.policy(session_id, self.for_commands)
+            self._sandbox.write_policy(policy, self._policy_file)
 
     async def start_reader(self, command: list[str]) -> asyncio.subprocess.Process:
-        """A program of the kit that parses users' files, so it is confined and can change none."""
-        if self._wall:
-            self._wall.state(self._bounds.policy([], self.for_commands), self._policy_file)
-            command = self._wall.launching(command, self._policy_file)
+        """Start a program of the kit that parses users' files, in a read-only sandbox."""
+        self.write_policy(None)
+        if self._sandbox:
+            command = self._sandbox.launch_command(command, self._policy_file)
         ours = {"TMPDIR": str(self.for_commands), "PYTHONPATH": str(KIT)}
+        ours["ANALYST_DOUBTS_FOLDER"] = str(self._root / DOUBTS)
         return await asyncio.create_subprocess_exec(
             *command,
-            env=without_relative_paths(plain_variables() | ours),
+            env=without_relative_paths(variables_named(INHERITED_VARIABLES) | ours),
             cwd=self._bounds.workspace,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -2729,41 +2849,39 @@ class TempFolders:
         async with asyncio.timeout(START_SECONDS):
             while not self._hold_root():
                 await asyncio.sleep(START_POLL_SECONDS)
+        (self._root / DOUBTS).mkdir(0o700, exist_ok=True)
         self.for_engine.mkdir(0o700)
-        self.for_commands.mkdir(0o700)
+        self.for_commands.mkdir(0o700, exist_ok=True)
         self._env_file.write_text(self._before_each_command())
 
     def _hold_root(self) -> bool:
-        """Against `remove_temp_root` and systemd's cleaner. False while a server is removing it."""
+        """Lock the temp root against removal. Return False while another server is removing it.
+
+        Both `remove_temp_root` and systemd's cleaner respect the lock.
+        """
         self._root.mkdir(0o700, exist_ok=True)
-        with suppress(BlockingIOError, FileNotFoundError), ExitStack() as unless_held:
-            lock = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            unless_held.callback(os.close, lock)
+        with suppress(BlockingIOError, FileNotFoundError), locked_folder(self._root) as lock:
             if os.fstat(lock).st_uid != os.getuid():
                 raise EngineError(f"Another user owns {self._root}. Remove it, or set TMPDIR.")
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             if os.path.samestat(os.fstat(lock), self._root.stat()):
-                self._root_lock = lock
-                unless_held.pop_all()
+                self._root_lock = os.dup(lock)
         return self._root_lock is not None
 
     def _before_each_command(self) -> str:
+        """Return the shell lines that the engine runs before each command."""
         # Each conversation has a TMPDIR of its own, so that none overwrites another's drafts.
         exported = {"TMPDIR": str(self.for_commands), **relative_search_paths()}
         for_the_kit = {
             "kit": str(KIT),
-            "fonts": str(FontCache.folder_in(self._root)),
+            "fonts": str(self._root / FONTS),
             "results": os.path.join(os.path.realpath(self._bounds.workspace), RESULTS),
         }
         lines = [f"export {name}={shlex.quote(value)}\n" for name, value in exported.items()]
         lines += [f"{name}={shlex.quote(value)}\n" for name, value in for_the_kit.items()]
         return "".join(lines) + '. "$kit/before_command.sh"\n'
 
-    def has_font_cache(self) -> bool:
-        return os.path.exists(self.for_commands / "matplotlib")
-
     async def empty_for_commands(self) -> None:
-        """So that what one conversation's commands left does not reach the next."""
+        """Empty $TMPDIR, so that what one conversation's commands left does not reach the next."""
         with suppress(OSError):
             self.for_commands.rmdir()  # most conversations leave nothing, and need no thread
         if os.path.lexists(self.for_commands):
@@ -2771,35 +2889,42 @@ class TempFolders:
         self.for_commands.mkdir(0o700)
 
     def intact(self) -> bool:
-        """An engine outlives a temp cleaner, and then fails every command."""
+        """Return whether both folders are still there.
+
+        An engine outlives a temp cleaner, and then fails every command.
+        """
         return os.path.exists(self.for_commands) and os.path.exists(self._env_file)
+
+    def hand_over_drafts(self) -> Path:
+        """Return the commands' folder, which is now the caller's to remove."""
+        self._owns_drafts = False
+        return self.for_commands
 
     def remove(self) -> None:
         remove_tree(self.for_engine)
-        remove_tree(self.for_commands)
+        if self._owns_drafts:
+            remove_tree(self.for_commands)
         if self._root_lock is not None:
             os.close(self._root_lock)
 
 
 class FontCache:
-    """matplotlib's list of fonts, which takes each conversation's first chart 0.3 s to build.
+    """Builds matplotlib's list of fonts once, which spares each conversation's first chart 0.3 s.
 
-    The server builds its own, since one that a command had made could carry anything to the next
-    conversation. It waits until somebody draws a chart.
+    The server builds its own list, since one that a command had made could carry anything to the
+    next conversation.
     """
 
     def __init__(self, temp_root: Path) -> None:
-        self._folder = self.folder_in(temp_root)
+        self._folder = temp_root / FONTS
         self._building: asyncio.Task[None] | None = None
         self._has_failed = False
 
-    @staticmethod
-    def folder_in(temp_root: Path) -> Path:
-        return temp_root / "fonts"
-
-    def build_if_missing(self) -> None:
+    def build_if_wanted_by(self, temp_folders: TempFolders) -> None:
+        """Begin to build the list if it is missing and a command has used matplotlib."""
         is_building = self._building is not None and not self._building.done()
-        if not (is_building or self._has_failed or self._folder.exists()):
+        is_wanted = os.path.exists(temp_folders.for_commands / "matplotlib")
+        if is_wanted and not (is_building or self._has_failed or self._folder.exists()):
             self._building = asyncio.create_task(asyncio.to_thread(self._build))
 
     async def built(self) -> None:
@@ -2807,66 +2932,44 @@ class FontCache:
             await self._building
 
     def _build(self) -> None:
-        # With -P and outside the workspace, it imports nothing that a command has written.
-        command = [sys.executable, "-P", "-c", "import matplotlib.font_manager"]
-        variables = plain_variables() | {"MATPLOTLIBRC": os.devnull}
-        with suppress(OSError), tempfile.TemporaryDirectory(dir=self._folder.parent) as parent:
-            draft = os.path.join(parent, "fonts")
-            self._has_failed = run(command, variables | {"MPLCONFIGDIR": draft}).returncode != 0
-            if not self._has_failed:
-                os.rename(draft, self._folder)
+        with suppress(OSError):
+            done = run_program([sys.executable, "-P", KIT / "font_cache.py", self._folder])
+            self._has_failed = done.returncode != 0
+
+
+@contextmanager
+def locked_folder(folder: Path, kind: int = fcntl.LOCK_SH) -> Iterator[int]:
+    """Lock a folder and yield its descriptor, or raise `BlockingIOError` at once."""
+    with opened_descriptor(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW) as descriptor:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        yield descriptor
 
 
 def remove_temp_root(root: Path) -> None:
-    """Unless another server's engines are using it."""
-    with suppress(OSError), ExitStack() as stack:
-        lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        stack.callback(os.close, lock)
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    """Remove the folder that holds all temp folders, unless another server is using it."""
+    with suppress(OSError), locked_folder(root, fcntl.LOCK_EX):
         remove_tree(root)
 
 
 def remove_tree(path: Path) -> None:
+    """Remove a temp folder, whatever a command has left in it."""
     with suppress(RecursionError):
         shutil.rmtree(path, ignore_errors=True)
-    # A command can leave what that cannot remove: read-only folders, or a thousand levels.
+    # A command can leave what `rmtree` cannot remove: read-only folders, or a thousand levels.
     with suppress(OSError):
         if path.is_dir() and not path.is_symlink():
-            run(["chmod", "-R", "u+rwx", str(path)])
+            run_program(["chmod", "-R", "u+rwx", path])
         if os.path.lexists(path):
-            run(["rm", "-rf", str(path)])
+            run_program(["rm", "-rf", path])
 
 
 # --- Bounds ---
 # From a setting to a confined command: `Bounds` holds the settings. Before each call, `CallGuard`
-# holds a file tool to them, or has them stated as a policy. The engine starts each command through
+# holds a file tool to them, or has them written as a policy. The engine starts each command through
 # the kit's launcher, which reads that policy.
 
 RESULTS = "out"  # in the workspace, with a folder for each conversation
-DRAFT = re.compile(r"\.upload-[0-9a-f]+")  # a file that the server has yet to finish
-# Each hidden name slows every command. These are Grep's list, a Mac's notes on files, and drafts.
-NO_SECRET = re.compile(rf"\.ignore|\.DS_Store|\._.*|{DRAFT.pattern}")
-# A confined command sees these variables of ours and no others, since a secret can have any name.
-PLAIN_VARIABLES = (
-    "PATH", "HOME", "USER", "LOGNAME", "SHELL", "PWD", "TERM", "TMPDIR", "TZ", "LANG", "LC_*",
-    "LD_LIBRARY_PATH", "PYTHON*", "MPL*", "MATPLOTLIBRC", "*_NUM_THREADS",
-)  # fmt: skip
-# Those that we or the engine set, and that a command may have too.
-ADDED_VARIABLES = (
-    "PATH", "SHELL", "TMPDIR", "PYTHONPATH", "PYTHONUNBUFFERED", "MATPLOTLIBRC", "CLAUDE_PID",
-    "CLAUDE_CODE_SESSION_ID",
-)  # fmt: skip
-CREDENTIAL_FILE_VARIABLES = (
-    "ANALYST_*_FILE", "ANTHROPIC_API_KEY_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "AWS_*_FILE",
-    "CLAUDE_CODE_CLIENT_KEY",
-)  # fmt: skip
-CREDENTIALS_AT_HOME = (
-    ".claude", ".claude.json", ".netrc", ".git-credentials", ".pgpass", ".npmrc", ".pypirc",
-    ".docker", ".kube", ".config/gh", ".ssh", ".aws", ".azure", ".gnupg", ".config/gcloud",
-)  # fmt: skip
-IN_A_VIRTUAL_ENVIRONMENT = ("bin", "lib", "lib64", "share", "pyvenv.cfg")  # not a .env beside them
-FONTS_AT_HOME = (".fonts", ".local/share/fonts", ".config/fontconfig", "Library/Fonts")
-Policy = dict[str, list[str]]  # as analyst_kit/wall/policy.py describes it
+INHERITED_VARIABLES = ENVIRONMENT["inherited_variables"]
 
 
 @dataclass(frozen=True)
@@ -2883,15 +2986,19 @@ class Bounds:
 
     @cached_property
     def temp_root(self) -> Path:
-        """The same after a restart, which can so clear what a killed server left."""
+        """The folder that holds all temp folders of this workspace's servers.
+
+        Its path is the same after a restart, so that a new server can clear what a killed one left.
+        """
         digest = hashlib.sha256(b"%d %s" % (os.getuid(), bytes(self.workspace))).hexdigest()
         return Path(os.path.realpath(tempfile.gettempdir()), f"analyst-{digest[:8]}")
 
     def folders_of(self, session_id: str) -> list[str]:
-        """Those of the workspace in which that conversation may write."""
+        """Return the workspace's folders in which a conversation may write, with its own first."""
         return [f"{RESULTS}/{session_id}", *self.writable]
 
     def where_to_save(self, session_id: str) -> str:
+        """Return the text that tells the model where it may save files."""
         text = f"Your folder is {RESULTS}/{session_id}/, which commands know as $OUT."
         if self.is_all_writable:
             return f"{text} Save new files there, unless asked for another place."
@@ -2900,7 +3007,10 @@ class Bounds:
         return f"{text} Save files there, and drafts in $TMPDIR. All else is read-only."
 
     def allows_writing(self, session_id: str, own_temp: Path, path: str) -> bool:
-        """To a file tool. The engine takes `..` away before the kernel follows a link."""
+        """Return whether Write or Edit may change `path`, both before and after `..` is resolved.
+
+        The engine takes `..` away before the kernel follows a link, so the two can differ.
+        """
         workspace = Path(os.path.realpath(self.workspace))
         folders = [own_temp, *(workspace / folder for folder in self.folders_of(session_id))]
         given = workspace / path.strip()
@@ -2910,201 +3020,121 @@ class Bounds:
             return False
         return all(
             any(map(reading.is_relative_to, folders))
-            and (self.is_all_writable or not has_another_name(reading))
+            and (self.is_all_writable or not is_hard_linked(reading))
             for reading in readings
         )
 
-    def policy(self, folders: list[str], own_temp: Path) -> Policy:
-        """For a command that may write in those of the workspace. An upload can outdate it."""
+    def policy(self, session_id: str | None, own_temp: Path) -> str:
+        """Return what a command may do, in the format of analyst_kit/sandbox/policy.py.
+
+        With no session id it is the catalogue, which may write doubts, and not in the workspace.
+        """
         workspace = Path(os.path.realpath(self.workspace))
-        return {
-            "write": [str(own_temp), *(str(workspace / folder) for folder in folders)],
-            "read": [str(self.workspace), *self._always_readable],
-            "hide": [*self._always_hidden, *self._dotted_paths(workspace)],
-            "keep": [*plain_variables(), *ADDED_VARIABLES],
+        folders = [workspace / each for each in self.folders_of(session_id)] if session_id else []
+        fonts, doubts = self.temp_root / FONTS, self.temp_root / DOUBTS
+        entries: dict[str, Iterable[str | Path]] = {
+            "write": [own_temp, *(folders or [doubts])],
+            "read": [self.workspace, *self.readable, fonts, doubts, chart_style()],
+            "hide": [*private_paths(), self.temp_root],
+            "keep": [
+                *variables_named(INHERITED_VARIABLES),
+                *ENVIRONMENT["variables_set_by_the_service"],
+            ],
         }
+        if not self.is_all_writable:
+            entries |= {"dotted": [workspace], "results": folders[:1]}
+        return "".join(f"{kind}={value}\0" for kind, values in entries.items() for value in values)
 
-    def private_in_workspace(self) -> list[str]:
-        workspace = os.path.realpath(self.workspace)
-        paths = map(os.path.realpath, private_paths())
-        return [path for path in paths if is_in(path, [workspace])]
-
-    def _dotted_paths(self, workspace: Path) -> list[str]:
-        """Less links, which open nothing by themselves."""
-        if self.is_all_writable or not workspace.is_dir():
-            return []
-        names = (name for name in os.listdir(workspace) if name[0] == ".")
-        paths = [workspace / name for name in names if not NO_SECRET.fullmatch(name)]
-        return [str(path) for path in paths if not path.is_symlink()]
-
-    @cached_property
-    def _always_hidden(self) -> list[str]:
-        closed = [folder for folder in personal_folders() if not is_in(folder, self.readable)]
-        return [*private_paths(), *closed, str(self.temp_root)]
-
-    @cached_property
-    def _always_readable(self) -> list[str]:
-        fonts = [FontCache.folder_in(self.temp_root), *(Path.home() / n for n in FONTS_AT_HOME)]
-        return [*map(str, (*self.readable, *fonts, KIT)), chart_style(), *programs_and_libraries()]
+    def private_in_workspace(self) -> list[Path]:
+        paths = (Path(os.path.realpath(path)) for path in private_paths())
+        return [path for path in paths if path.is_relative_to(os.path.realpath(self.workspace))]
 
 
-def programs_and_libraries() -> list[str]:
-    """The operator's own. The launcher adds the system's."""
-    personal = personal_folders()
-    paths = [entry for entry in entries_of("PATH") if not is_in(entry, personal)]
-    paths += [*entries_of("PYTHONPATH"), *entries_of("LD_LIBRARY_PATH")]
-    # The folder that the server starts in often has a .env.
-    paths = [path for path in paths if not any(is_in(f, [path]) for f in (*personal, "."))]
-    python = [sys.executable, site.getusersitepackages()]
-    python += {sys.base_prefix} - {"/usr", "/usr/local"}
-    python += [os.path.join(sys.prefix, name) for name in IN_A_VIRTUAL_ENVIRONMENT]
-    return [*python, *filter(os.path.isabs, paths)]
-
-
-def personal_folders() -> list[str]:
-    """Closed even if they lie in a folder of the system's: home, and a checkout of this."""
-    is_a_checkout = KIT.with_name("pyproject.toml").exists()
-    return [str(Path.home()), *([str(KIT.parent)] if is_a_checkout else [])]
-
-
-def is_in(path: str, folders: Iterable[str | Path]) -> bool:
-    real = Path(os.path.realpath(path))
-    return any(real.is_relative_to(os.path.realpath(folder)) for folder in folders)
-
-
-def has_another_name(path: Path) -> bool:
-    with suppress(OSError):
-        status = path.lstat()
-        return stat.S_ISREG(status.st_mode) and status.st_nlink > 1
-    return False
-
-
-def plain_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if matches(name, PLAIN_VARIABLES)}
+def is_hard_linked(path: Path) -> bool:
+    """Return whether the path is one of several hard links to a file."""
+    status = status_or_none(path, follow_symlinks=False)
+    return status is not None and stat.S_ISREG(status.st_mode) and status.st_nlink > 1
 
 
 def private_paths() -> list[str]:
-    """What stays hidden in any readable folder."""
-    paths = [str(config_dir()), "/run/secrets"]
-    for name, value in sorted(os.environ.items()):
-        if value and matches(name, CREDENTIAL_FILE_VARIABLES):
-            paths.append(value)
-    paths += [f"~/{name}" for name in CREDENTIALS_AT_HOME]
+    """Return the conversations and credentials, which stay hidden in any readable folder."""
+    named = filter(None, variables_named(ENVIRONMENT["credential_file_variables"]).values())
+    paths = [str(config_dir()), *named, *ENVIRONMENT["credential_paths"]]
     return [os.path.abspath(os.path.expanduser(path)) for path in paths]
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in patterns)
+def variables_named(patterns: list[str]) -> dict[str, str]:
+    """Return the server's environment variables whose names match any of the patterns."""
+    names = (name for pattern in patterns for name in fnmatch.filter(os.environ, pattern))
+    return {name: os.environ[name] for name in names}
 
 
-# --- The wall ---
+# --- The sandbox ---
 
-LAUNCHER = KIT / "wall" / "launch.py"
-TRIAL = KIT / "wall" / "trial.py"
-
-
-class NoWall(Exception):
-    """Says why commands cannot be confined on this machine."""
+LAUNCHER = KIT / "sandbox" / "launch.py"
 
 
-class Wall(NamedTuple):
+class Sandbox(NamedTuple):
+    """The sandbox that was chosen at the start, and how to run a command in it."""
+
     name: str
-    back_end: str  # the kit's module that puts it up here
+    back_end: str  # the kit's module that sets it up on this machine
+    survey: str  # the entries that every policy needs on this machine
 
     @classmethod
-    def first_that_stands(cls, names: Iterable[str], bounds: Bounds) -> Wall:
-        if not os.access(SHELL, os.X_OK):  # the engine would quietly take the plain one
-            raise NoWall(f"{SHELL} is not executable")
-        policy = cls.encoded(bounds.policy(list(bounds.writable), bounds.temp_root / "trial"))
-        reasons = []
-        for name in names:
-            trial = run([sys.executable, "-IS", str(TRIAL), name], stdin=policy)
-            if trial.returncode == 0:
-                return cls(name, os.fsdecode(trial.stdout).strip())
-            reason = " ".join(os.fsdecode(trial.stderr).split())
-            reasons.append(f"{name} cannot stand here ({reason})")
-        raise NoWall("; and ".join(reasons))
+    def choose(cls, setting: str, bounds: Bounds) -> Sandbox:
+        """Return the first working sandbox that the setting allows, or raise `ValueError`."""
+        request = {
+            "setting": setting,
+            "workspace": bounds.workspace,
+            "opened": bounds.readable,
+            "import_path": sys.path,
+            "config_dir": config_dir(),
+            "policy": bounds.policy("trial", bounds.temp_root / "trial"),
+        }
+        # It surveys the server's own variables and working folder, so it inherits both.
+        command = [sys.executable, "-I", str(KIT / "sandbox" / "choose.py")]
+        stdin = json.dumps(request, default=str).encode()
+        done = subprocess.run(command, input=stdin, capture_output=True, check=False)
+        if done.returncode != 0:
+            raise ValueError(os.fsdecode(done.stderr).strip())
+        return cls(**json.loads(done.stdout))
 
-    @staticmethod
-    def encoded(policy: Policy) -> bytes:
-        entries = (f"{kind}={value}\0" for kind, values in policy.items() for value in values)
-        return os.fsencode("".join(entries))
-
-    def state(self, policy: Policy, policy_file: Path) -> None:
-        """In one step, since a command that runs beside this call may be reading the last."""
-        draft = policy_file.with_suffix(f".{secrets.token_hex(4)}")
-        draft.write_bytes(self.encoded(policy))
+    def write_policy(self, policy: str, policy_file: Path) -> None:
+        """Replace the policy's file in one step, since a command may be reading the last."""
+        draft = policy_file.with_suffix(".draft")
+        draft.write_bytes(os.fsencode(policy + self.survey))
         draft.replace(policy_file)
 
-    def launching(self, command: list[str], policy_file: Path) -> list[str]:
+    def launch_command(self, command: list[str], policy_file: Path) -> list[str]:
         launcher = [sys.executable, "-IS", str(LAUNCHER), self.back_end, str(policy_file)]
         return [*launcher, shlex.join(command)]
 
     def variables(self, policy_file: Path) -> dict[str, str]:
+        """Return the variables that make the engine start each command through the launcher."""
         # The engine quotes what comes before the last " -", and leaves the rest to the shell. So
         # the two paths go in variables, where no character in them has a meaning.
-        arguments = f'-IS "$WALL_LAUNCHER" {self.back_end} "$WALL_POLICY"'
+        arguments = f'-IS "$SANDBOX_LAUNCHER" {self.back_end} "$SANDBOX_POLICY"'
         return {
             "CLAUDE_CODE_SHELL_PREFIX": f"{sys.executable} {arguments}",
-            "WALL_LAUNCHER": str(LAUNCHER),
-            "WALL_POLICY": str(policy_file),
+            "SANDBOX_LAUNCHER": str(LAUNCHER),
+            "SANDBOX_POLICY": str(policy_file),
         }
 
 
-# --- Outside the wall ---
-# The server, the engine and their helpers have no wall, so they must run, import or obey nothing
+# --- Outside the sandbox ---
+# The server, the engine and their helpers have no sandbox, so they must run, import or obey nothing
 # that a command or an upload can write. docs/security.md lists what they use.
 
 SHELL = KIT / "shell" / "bash"  # the engine takes only a shell that has this name
-# Each names files or folders that a program outside the wall loads code or trust from.
-SEARCH_PATHS = (
-    "PATH", "HOME", "TMPDIR", "SHELL", "BASH_ENV", "ZDOTDIR", "XDG_CONFIG_HOME",
-    "LD_LIBRARY_PATH", "LD_PRELOAD", "LD_AUDIT", "GCONV_PATH", "LOCPATH",
-    "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONPYCACHEPREFIX",
-    "NODE_PATH", "NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "SSL_CERT_DIR", "OPENSSL_CONF",
-    "RIPGREP_CONFIG_PATH", "FONTCONFIG_FILE", "FONTCONFIG_PATH",
-)  # fmt: skip
-MOST_LINKS = 40  # the kernel follows no more
-
-
-def way_round_the_wall(workspace: Path) -> str | None:
-    """What the server itself loads from the workspace.
-
-    Keeping it from the engine would not do: the server's next start would still load it.
-    """
-    loaded = {name: entries_of(name) for name in SEARCH_PATHS} | {
-        "CLAUDE_CONFIG_DIR": [str(config_dir())],
-        "~/.bashrc": [os.path.expanduser("~/.bashrc")],
-        "The service's own code": [str(KIT), sys.executable, sys.prefix],
-        "Python's import path": sys.path,
-    }
-    for name, paths in loaded.items():
-        for path in paths:
-            if leads_into(Path(path).absolute(), workspace.resolve()):
-                return f"{name} leads into the workspace, by {path or '.'}"
-    return None
-
-
-def leads_into(path: Path, folder: Path, links_left: int = MOST_LINKS) -> bool:
-    """At any step, since a command could replace a link in the folder that leads out again."""
-    for step in (*reversed(path.parents), path):
-        parent = Path(os.path.realpath(step.parent))
-        if Path(os.path.normpath(parent / step.name)).is_relative_to(folder):
-            return True
-        if links_left and os.path.islink(step):
-            return leads_into(
-                parent / os.readlink(step) / path.relative_to(step), folder, links_left - 1
-            )
-    return False
-
-
-def entries_of(search_path: str) -> list[str]:
-    value = os.environ.get(search_path)
-    return value.split(os.pathsep) if value else []
+SEARCH_PATHS = ENVIRONMENT["search_path_variables"]
 
 
 def without_relative_paths(variables: Mapping[str, str]) -> dict[str, str]:
-    """The engine works in the workspace, which is where a relative or empty entry would lead."""
+    """Return the variables with the relative and empty entries dropped from each search path.
+
+    The engine works in the workspace, which is where such an entry would lead.
+    """
     return {
         name: os.pathsep.join(filter(os.path.isabs, value.split(os.pathsep)))
         if name in SEARCH_PATHS
@@ -3114,23 +3144,23 @@ def without_relative_paths(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def relative_search_paths() -> dict[str, str]:
-    """Those that commands get back whole, behind the wall."""
+    """Return the search paths that have a relative entry, which only commands get whole."""
+    whole = variables_named(["PATH", "PYTHONPATH", "LD_LIBRARY_PATH"])
     return {
-        name: with_our_python(os.environ[name]) if name == "PATH" else os.environ[name]
-        for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")
-        if not all(map(os.path.isabs, entries_of(name)))
+        name: with_our_python(whole[name]) if name == "PATH" else whole[name]
+        for name, absolute in without_relative_paths(whole).items()
+        if absolute != whole[name]
     }
 
 
-def run(
-    command: list[str], variables: Mapping[str, str] = os.environ, stdin: bytes = b""
-) -> subprocess.CompletedProcess[bytes]:
-    env = without_relative_paths(variables)
-    return subprocess.run(command, env=env, cwd="/", input=stdin, capture_output=True, check=False)
+def run_program(command: list[str | Path]) -> subprocess.CompletedProcess[bytes]:
+    """Run a program to its end, with no secret and where it can load nothing from the workspace."""
+    variables = without_relative_paths(variables_named(INHERITED_VARIABLES))
+    return subprocess.run(command, env=variables, cwd="/", input=b"", capture_output=True)
 
 
 def with_our_python(path: str | None) -> str:
-    """First, because it is the one that has pandas."""
+    """Return a PATH that begins with the server's own Python, which is the one that has pandas."""
     return os.pathsep.join([os.path.dirname(sys.executable), path or os.defpath])
 
 
@@ -3149,9 +3179,32 @@ def log_bug(error: BaseException) -> None:
     log.error("bug", exc_info=error, extra={"fields": {}})
 
 
+def status_or_none(path: str | Path, *, follow_symlinks: bool = True) -> os.stat_result | None:
+    try:
+        return os.stat(path, follow_symlinks=follow_symlinks)
+    except (OSError, ValueError):
+        return None
+
+
+def folder_identity(path: Path) -> tuple[int, int] | None:
+    """Return what tells a folder from any other, whatever its path, or None if there is none."""
+    status = status_or_none(path)
+    return (status.st_dev, status.st_ino) if status and stat.S_ISDIR(status.st_mode) else None
+
+
+@contextmanager
+def opened_descriptor(path: str | Path, flags: int, folder: int | None = None) -> Iterator[int]:
+    """Call `os.open`, relative to the descriptor `folder` if given, and close after the block."""
+    descriptor = os.open(path, flags, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
 def unless_unreadable() -> Iterator[None]:
-    """Leave the block if its file is missing or cannot be read."""
+    """Leave the block quietly if it meets a file that is missing or cannot be read."""
     try:
         yield
     except OSError as error:
@@ -3160,7 +3213,10 @@ def unless_unreadable() -> Iterator[None]:
 
 
 def lines_backwards(file: BinaryIO, start: int = 0, end: int | None = None) -> Iterator[bytes]:
-    """Not by mmap, which would kill the server if the file's writer cut it short meanwhile."""
+    """Yield a file's lines between two offsets, last line first.
+
+    It does not use mmap, which would kill the server if the file were cut short meanwhile.
+    """
     end = place = file.seek(0, os.SEEK_END) if end is None else end
     reach = TAIL_BYTES
     while place > start:

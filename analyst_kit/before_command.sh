@@ -1,4 +1,4 @@
-# The shell reads this before each of the agent's commands, behind the wall if there is one.
+# The shell reads this before each of the agent's commands, in the sandbox if there is one.
 # The service has set $TMPDIR, $kit (this folder), $fonts (its copy of matplotlib's font list) and
 # $results (the folder that has one for each conversation).
 
@@ -18,7 +18,10 @@ export PYTHONPATH="$kit/python${PYTHONPATH:+:$PYTHONPATH}"
 # They are not capped, since a large regression needs them all.
 export OPENBLAS_THREAD_TIMEOUT="${OPENBLAS_THREAD_TIMEOUT:-20}"
 
-# The usual caches are read-only behind a wall, and every chart would come with a complaint.
+# On a Mac, matplotlib would choose a backend with windows, which aborts in a sandbox.
+export MPLBACKEND="${MPLBACKEND:-Agg}"
+
+# The usual caches are read-only in a sandbox, and every chart would come with a complaint.
 export MPLCONFIGDIR="$TMPDIR/matplotlib"
 export XDG_CACHE_HOME="$TMPDIR/cache"
 # A copy, so that no conversation can change what the next one reads. It fails if the list is

@@ -1,4 +1,4 @@
--- The sample database of compose.yaml's profile. psql runs this in the folder of the CSV files.
+-- The sample tables. psql runs this in the folder of the CSV files.
 
 create table stores (
     store_id text primary key,
@@ -23,10 +23,3 @@ create table sales (
 \copy products from 'products.csv' with (format csv, header)
 \copy sales from 'sales.csv' with (format csv, header)
 analyze;
-
--- The image read the secret file, which holds the reader's URL, as the superuser's password.
-\getenv url POSTGRES_PASSWORD
-select substring(:'url' from '^postgresql://reader:([^@]+)@') as password \gset
-create role reader login password :'password';
-grant select on stores, products, sales to reader;
-alter role current_user password null;

@@ -1,11 +1,11 @@
 openapi: 3.1.0
 info:
   title: analyst-stream
-  version: 0.5.0
+  version: 0.6.0
   description: >-
     A data analyst that streams its work as server-sent events. Later releases only add routes, events, fields and
-    codes, so ignore those that you do not know. A set that can grow is a plain string here, and its examples are all
-    of today's values. A method that a route does not take gets a 405 Refusal.
+    codes, so ignore any that you do not know. A field whose set of values can grow is a plain string here, and its
+    examples list all of today's values. A method that a route does not take gets a Refusal with status 405.
 servers:
   - url: http://localhost:8000
 security:
@@ -17,26 +17,27 @@ paths:
     post:
       operationId: chat
       summary: Run one turn
-      description: Also at /chat/.
+      description: The path /chat/ works too.
       parameters:
         - name: Idempotency-Key
           in: header
           description: >-
-            The turn goes on if its client leaves, and a request with the same key and fields joins it. The key holds
-            on every replica and across a restart, while its turn runs and for ANALYST_KEY_SECONDS after its ending.
-            Double quotes round it are dropped.
+            Makes a retry safe. The turn goes on if its client leaves, and a later request with the same key and
+            fields joins that turn. The key holds while the turn runs and for ANALYST_KEY_SECONDS afterwards, on every
+            replica and across a restart. Double quotes around the key are ignored.
           schema: {type: string, minLength: 1, maxLength: 255}
       requestBody:
         required: true
-        description: Read as JSON whatever its Content-Type. At most 1 MiB.
+        description: The body is read as JSON, whatever its Content-Type. It can be at most 1 MiB.
         content:
           application/json:
             schema: {$ref: "#/components/schemas/Question"}
       responses:
         "200":
           description: >-
-            With stream false, the complete event alone. Otherwise a stream of frames, each `data: ` and one Event,
-            that ends with exactly one complete or one error. Frames that begin with a colon are keep-alives.
+            If stream is false, the body is the complete event. Otherwise it is a stream of frames, each of which is
+            `data: ` and one Event. The stream ends with exactly one complete or one error. A frame that begins with
+            a colon is a keep-alive.
           content:
             # First, because some generators read only the first.
             application/json:
@@ -45,7 +46,7 @@ paths:
               schema: {type: string}
               x-itemSchema: {$ref: "#/components/schemas/Event"}
         "202":
-          description: With detach true and stream false, the turn has begun.
+          description: The turn has begun. This is the response when detach is true and stream is false.
           content:
             application/json:
               schema: {$ref: "#/components/schemas/SessionStart"}
@@ -59,13 +60,13 @@ paths:
         "422": {$ref: "#/components/responses/Refusal"}
         "424":
           description: >-
-            With stream false, the turn began and then failed, or was stopped or interrupted. The code is bad_schema
-            if it was the model API that refused output_schema.
+            The turn failed after it began, or was stopped or interrupted. Only a request whose stream is false gets
+            this status. If the model API refused output_schema, the code is bad_schema.
           content:
             application/json:
               schema: {$ref: "#/components/schemas/Error"}
         "503":
-          description: No slot came free or, with stream false, the turn failed before it began.
+          description: The server is busy or stopping. If stream is false, the turn may also have failed before it began.
           headers:
             Retry-After:
               schema: {type: integer}
@@ -85,7 +86,7 @@ paths:
         - {name: offset, in: query, schema: {type: integer, minimum: 0, default: 0}}
       responses:
         "200":
-          description: Newest first.
+          description: The conversations, newest first.
           content:
             application/json:
               schema: {$ref: "#/components/schemas/Sessions"}
@@ -101,7 +102,7 @@ paths:
       summary: Read a conversation back
       responses:
         "200":
-          description: Its state and its stored history.
+          description: The conversation's state and its stored history.
           content:
             application/json:
               schema: {$ref: "#/components/schemas/Session"}
@@ -127,15 +128,15 @@ paths:
       operationId: rejoin
       summary: Read the latest turn, from its first event to its ending
       parameters:
-        - {name: Last-Event-ID, in: header, description: Resume after that event., schema: {type: string}}
+        - {name: Last-Event-ID, in: header, description: Resume after the event with this id., schema: {type: string}}
       responses:
         "200":
-          description: The frames of POST /chat, each with an id line first.
+          description: The same frames as POST /chat sends, but each begins with an id line.
           content:
             text/event-stream:
               schema: {type: string}
               x-itemSchema: {$ref: "#/components/schemas/Event"}
-        "204": {description: Last-Event-ID is the ending's.}
+        "204": {description: Last-Event-ID names the turn's ending. There is nothing more to read.}
         "401": {$ref: "#/components/responses/Refusal"}
         "403": {$ref: "#/components/responses/Refusal"}
         "404": {$ref: "#/components/responses/Refusal"}
@@ -146,10 +147,10 @@ paths:
     post:
       operationId: stop
       summary: Stop the running turn
-      description: If the turn has not ended in 10 s, the response is 503 busy, and the stop stands.
+      description: If the turn has not ended in 10 s, the response is 503 busy, and the stop takes effect later.
       responses:
         "200":
-          description: The ending that its readers get, which is complete if the turn had just finished.
+          description: The turn's ending. It is complete if the turn finished just before the stop.
           content:
             application/json:
               schema:
@@ -167,9 +168,9 @@ paths:
     get:
       operationId: listFiles
       summary: List the workspace
-      description: Also at /files/.
+      description: The path /files/ works too.
       parameters:
-        - {name: prefix, in: query, description: Only the paths that start with this., schema: {type: string}}
+        - {name: prefix, in: query, description: List only the paths that start with this., schema: {type: string}}
       responses:
         "200":
           description: Every file that can be downloaded, sorted by path.
@@ -185,7 +186,7 @@ paths:
       - name: path
         in: path
         required: true
-        description: Relative to the workspace. Its slashes may be sent as %2F. No part of it may begin with a dot.
+        description: The path in the workspace. Its slashes may be sent as %2F. No part of it may begin with a dot.
         schema: {type: string}
       - {name: If-Match, in: header, schema: {type: string}}
       - {name: If-None-Match, in: header, schema: {type: string}}
@@ -198,13 +199,13 @@ paths:
       responses:
         "200": {$ref: "#/components/responses/Bytes"}
         "206": {$ref: "#/components/responses/Bytes"}
-        "304": {description: Unchanged according to If-None-Match or If-Modified-Since.}
-        "400": {description: A malformed Range.}
+        "304": {description: The file is unchanged according to If-None-Match or If-Modified-Since.}
+        "400": {description: The Range header is malformed.}
         "401": {$ref: "#/components/responses/Refusal"}
         "403": {$ref: "#/components/responses/Refusal"}
         "404": {$ref: "#/components/responses/Refusal"}
         "412": {$ref: "#/components/responses/Refusal"}
-        "416": {description: A Range beyond the file.}
+        "416": {description: The Range lies beyond the end of the file.}
         "503": {$ref: "#/components/responses/Refusal"}
     put:
       operationId: uploadFile
@@ -212,8 +213,8 @@ paths:
       requestBody:
         required: true
         description: >-
-          All of the file's bytes, as they are to be stored. A Content-Range gets 400. A form gets 415, and so does a
-          Content-Encoding, unless it is identity, or gzip for a name that ends in .gz.
+          All of the file's bytes, as they are to be stored. A Content-Range gets 400, and a form gets 415. A
+          Content-Encoding also gets 415, unless it is identity, or is gzip and the name ends in .gz.
         content:
           application/octet-stream:
             schema: {type: string, format: binary}
@@ -235,7 +236,10 @@ paths:
       operationId: deleteFile
       summary: Delete a file or a folder
       parameters:
-        - {name: recursive, in: query, description: A folder needs this., schema: {type: boolean, default: false}}
+        - name: recursive
+          in: query
+          description: Must be true to delete a folder.
+          schema: {type: boolean, default: false}
       responses:
         "204": {description: Deleted.}
         "401": {$ref: "#/components/responses/Refusal"}
@@ -292,37 +296,41 @@ components:
         "*/*":
           schema: {type: string, format: binary}
     Health:
-      description: 503 when there is a problem.
+      description: The server's state. The status is 503 when there is a problem.
       content:
         application/json:
           schema: {$ref: "#/components/schemas/Health"}
 
   schemas:
     Question:
-      description: It needs a message, or approve with a session_id.
+      description: Send either message, or approve together with session_id.
       type: object
       required: [stream]
       additionalProperties: false
       properties:
-        message: {type: [string, "null"], minLength: 1, description: Not blank.}
-        session_id: {type: [string, "null"], format: uuid, description: Continues that conversation.}
+        message: {type: [string, "null"], minLength: 1, description: The question. It may not be blank.}
+        session_id: {type: [string, "null"], format: uuid, description: The conversation to continue.}
         stream:
           type: boolean
           description: >-
-            False gives the ending alone, as JSON. The server takes an absent or null one as true. It is required
-            here so that a generated client, which reads JSON, does not pay for a stream that it cannot parse.
+            If false, the response is only the turn's ending, as JSON. The server treats an absent or null value as
+            true. The field is required here so that a generated client, which reads JSON, does not pay for a stream
+            that it cannot parse.
         detach: {type: [boolean, "null"], description: "If true, the turn goes on if its client leaves."}
         mode:
           oneOf:
             - $ref: "#/components/schemas/Mode"
             - type: "null"
-          description: For this turn. The default is auto, or approve while an approval is pending.
-        approve: {type: [string, "null"], description: A yes to the pending approval_id. In place of message.}
+          description: The mode of this turn. The default is auto, or approve while an approval is pending.
+        approve: {type: [string, "null"], description: Send the pending approval_id here to say yes.}
         output_schema:
           type: [object, "null"]
           additionalProperties: true
-          description: A JSON Schema of an object. At most 64 KB.
-        max_budget_usd: {type: [number, "null"], exclusiveMinimum: 0, description: At most the server's own.}
+          description: A JSON Schema that the turn's output must fit. It describes an object, in at most 64 KB.
+        max_budget_usd:
+          type: [number, "null"]
+          exclusiveMinimum: 0
+          description: This turn's budget. It can be at most the server's ANALYST_MAX_BUDGET_USD.
     Mode: {type: string, enum: [auto, approve, plan]}
 
     Event:
@@ -347,7 +355,7 @@ components:
       type: object
       required: [type]
     SessionStart:
-      description: The turn began. Once, first.
+      description: The turn began. This event comes once, first.
       type: object
       required: [type, session_id]
       properties:
@@ -378,19 +386,19 @@ components:
         tool_input:
           type: object
           additionalProperties: true
-          description: Long strings in it are clipped in a stream and whole in history.
+          description: The call's input. Its long strings are clipped in a stream, but not in the history.
     ToolResult:
-      description: A tool came back.
+      description: A tool returned.
       type: object
       required: [type, tool_id, content, is_error]
       properties:
         type: {const: tool_result}
         tool_id: {type: string}
-        content: {type: string, description: Clipped to 2000 characters and a note.}
+        content: {type: string, description: The result. Past 2000 characters it is clipped and ends with a note.}
         is_error: {type: boolean}
-        tail: {type: string, description: The last 500 characters if content is clipped.}
+        tail: {type: string, description: The result's last 500 characters. Present only if content is clipped.}
     Retry:
-      description: The model call is tried again.
+      description: A call to the model failed, and is being tried again.
       type: object
       required: [type, attempt, delay_ms, reason, discard_text]
       properties:
@@ -422,7 +430,7 @@ components:
       properties:
         type: {const: compacting}
     ApprovalRequest:
-      description: This call has not run, and waits for a person. Just before complete.
+      description: This call has not run, and waits for a person's approval. The complete event comes next.
       type: object
       required: [type, approval_id, tool_id, tool_name, tool_input]
       properties:
@@ -430,7 +438,7 @@ components:
         approval_id: {type: string}
         tool_id: {type: string}
         tool_name: {type: string}
-        tool_input: {type: object, additionalProperties: true, description: Whole.}
+        tool_input: {type: object, additionalProperties: true, description: The call's input. It is not clipped.}
     Approval:
       description: The pending approval_request.
       type: object
@@ -441,7 +449,7 @@ components:
         tool_name: {type: string}
         tool_input: {type: object, additionalProperties: true}
     PlanProposed:
-      description: The plan, which is also the reply. Just before complete.
+      description: The model's plan, which is also the reply. The complete event comes next.
       type: object
       required: [type, plan_id, markdown]
       properties:
@@ -449,7 +457,7 @@ components:
         plan_id: {type: string}
         markdown: {type: string}
     UserMessage:
-      description: A question as it was sent. Only history has these.
+      description: A question as it was sent. This event appears only in the history.
       type: object
       required: [type, text]
       properties:
@@ -475,9 +483,9 @@ components:
         total_cost_usd: {type: number, minimum: 0}
         duration_ms: {type: integer, minimum: 0}
         approval: {$ref: "#/components/schemas/Approval"}
-        output: {type: object, additionalProperties: true, description: Valid against output_schema.}
+        output: {type: object, additionalProperties: true, description: The output that fits output_schema.}
     Error:
-      description: The turn failed. It has a session_id if it had begun.
+      description: The turn failed. The event has a session_id if the turn had begun.
       type: object
       required: [type, code, message]
       properties:
@@ -527,7 +535,7 @@ components:
           oneOf:
             - $ref: "#/components/schemas/Approval"
             - type: "null"
-        files: {type: array, items: {type: string}, description: Those in its folder.}
+        files: {type: array, items: {type: string}, description: The files in the conversation's folder.}
         events:
           type: array
           items:
@@ -537,22 +545,22 @@ components:
               - $ref: "#/components/schemas/ToolUseStart"
               - $ref: "#/components/schemas/ToolResult"
         turns:
-          description: Oldest first. Those that a release before 0.3.0 ran are in events alone.
+          description: The turns, oldest first. Turns that a release before 0.3.0 ran appear only in events.
           type: array
           items: {$ref: "#/components/schemas/Turn"}
     Turn:
       type: object
       required: [message, mode, began, first_event, ending]
       properties:
-        message: {type: [string, "null"], description: "As it was sent, or null for a yes."}
-        mode: {type: string, examples: [auto, approve, plan], description: The one that applied.}
+        message: {type: [string, "null"], description: "The question as it was sent, or null for a yes to an approval."}
+        mode: {type: string, examples: [auto, approve, plan], description: The mode that applied.}
         began: {type: string, format: date-time}
         first_event:
           type: integer
           minimum: 0
-          description: Where the turn starts in events. It goes on to the next turn's start.
+          description: The index in events where the turn starts. Its events run up to the next turn's start.
         ending:
-          description: The event that ended its stream, or null while it runs.
+          description: The event that ended the turn, or null while the turn runs.
           oneOf:
             - $ref: "#/components/schemas/Complete"
             - $ref: "#/components/schemas/Error"
@@ -583,4 +591,4 @@ components:
         confinement:
           type: [string, "null"]
           examples: [bubblewrap, landlock, seatbelt, null]
-          description: What confines commands, or null if nothing does.
+          description: The sandbox that commands run in, or null if there is none.

@@ -1,4 +1,5 @@
 import functools
+import gc
 import uuid
 from collections import Counter
 
@@ -6,7 +7,6 @@ import pytest
 from hypothesis import settings
 
 import translator
-from service import WALLS
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -21,7 +21,7 @@ QUICK = {"ANALYST_WARM_ENGINES": 0, "ANALYST_SANDBOX": "off", "ANALYST_CATALOGUE
 SHARED = {
     "ANALYST_CATALOGUE": "false",
     "ANALYST_WRITABLE": ".",
-    "ANALYST_MAX_CONCURRENCY": 3,  # a full pool clears an engine for a new conversation, which is cheaper than a start
+    "ANALYST_MAX_CONCURRENCY": 3,  # a small pool soon fills, and then reuses engines, which is cheaper than a start
     "ANALYST_QUEUE_SECONDS": 60,
     "ANALYST_MAX_UPLOAD_BYTES": 1_000_000,
     "CLAUDE_CODE_MAX_RETRIES": RETRIES,
@@ -33,7 +33,7 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """A lab is gone when its test ends, so a failure carries the evidence with it."""
+    """Attach the servers' logs and the last model request to a failure, since a lab is deleted after its test."""
     report = yield
     if report.failed and report.when == "call":
         for lab in (item.funcargs[name] for name in ("lab", "shared_lab") if name in item.funcargs):
@@ -41,17 +41,34 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the imported modules, which every worker would otherwise scan often."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` tries the launcher behind each wall, and the service behind Landlock, as in Docker."""
+    """Mark as `extended` the live cases that use bubblewrap by name, or no sandbox.
+
+    That leaves `make test` with Landlock, which Docker uses, and with the default sandbox of the `server` fixture.
+    """
     for item in items:
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        if item.path.parent.name == "live" and chosen.get("wall", chosen.get("wall_or_none")) in ("bubblewrap", "off"):
+        if item.path.parent.name == "live" and chosen.get("sandbox", chosen.get("sandbox_or_none")) in (
+            "bubblewrap",
+            "off",
+        ):
             item.add_marker("extended")
 
 
 def pytest_terminal_summary(terminalreporter):
-    """A run that passes with no wall or no PostgreSQL must not look like a whole one."""
+    """List the reasons for skipped tests, so that a run with no sandbox or no PostgreSQL does not look complete."""
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
     if reasons:
         terminalreporter.section("NOT TESTED on this machine", yellow=True, bold=True)
@@ -77,7 +94,7 @@ def checked_lab(fork):
 
 @pytest.fixture
 def lab(fork):
-    """For a test that needs a service of its own."""
+    """Yield a new lab, for a test that needs a service of its own."""
     yield from checked_lab(fork)
 
 
@@ -88,13 +105,13 @@ def shared_lab(fork):
 
 @pytest.fixture(scope="session")
 def server(shared_lab):
-    """One service for the tests that leave it as they found it. It has a wall wherever one stands."""
-    return shared_lab.start(**SHARED, ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX="off" if why_not(*WALLS) else "auto")
+    """Start the service that tests share and must leave as they found it. It has a sandbox if one works here."""
+    return shared_lab.start(**SHARED, ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX="off" if why_not("auto") else "auto")
 
 
 @pytest.fixture(scope="session")
 def replica(shared_lab):
-    """A second service on the same conversations as `server`. It keeps no engine."""
+    """Start a second shared service, with the same conversations as `server` and no warm engine."""
     return shared_lab.start(**SHARED, ANALYST_WARM_ENGINES=0, ANALYST_SANDBOX="off")
 
 
@@ -105,28 +122,31 @@ def warm_or_cold(request):
 
 @pytest.fixture
 def start(lab):
-    """Starts a service with no warm engine, wall or catalogue, unless asked. Tests signal by files in its workspace."""
+    """Return a function that starts a service in `lab`, by default with no warm engine, sandbox or catalogue.
+
+    The whole workspace is writable, because tests and their commands signal to each other through files there.
+    """
     return lambda *flags, **options: lab.start(*flags, **QUICK | options)
 
 
 @functools.cache
-def why_not(*walls):
-    """None if one of them stands here."""
+def why_not(setting):
+    """Return why the service would not start with that ANALYST_SANDBOX, or None if it would."""
     try:
-        translator.Wall.first_that_stands(walls, translator.Bounds(PROJECT / "workspace"))
-    except translator.NoWall as reason:
+        translator.Sandbox.choose(setting, translator.Bounds(PROJECT / "workspace"))
+    except ValueError as reason:
         return str(reason)
     return None
 
 
-def need(*walls):
-    if reason := why_not(*walls):
+def need(setting):
+    if reason := why_not(setting):
         pytest.skip(reason)
 
 
 @pytest.fixture
-def any_wall():
-    need(*WALLS)
+def any_sandbox():
+    need("auto")
     return "auto"
 
 
@@ -143,12 +163,12 @@ def landlock():
 
 
 @pytest.fixture(params=["bubblewrap", "landlock"])
-def wall(request):
+def sandbox(request):
     return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(params=["bubblewrap", "landlock", "off"])
-def wall_or_none(request):
+def sandbox_or_none(request):
     return "off" if request.param == "off" else request.getfixturevalue(request.param)
 
 
@@ -160,7 +180,7 @@ def mounts(tmp_path_factory):
 
 @pytest.fixture
 def folder(shared_lab):
-    """A new folder in the shared workspace."""
+    """Create an empty folder in the shared workspace."""
     path = shared_lab.workspace / uuid.uuid4().hex
     path.mkdir()
     return path

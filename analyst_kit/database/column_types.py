@@ -1,21 +1,24 @@
-"""Finds the Arrow type that holds all of a column's values exactly, and casts their text to it."""
+"""Chooses an Arrow type that holds a column's values exactly, and casts their text to that type."""
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, time
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.compute as pc  # type: ignore[import-untyped]
 
+from .connection import Connection, first_value, time_zone
 from .summary import Column
 
 TEXT = pa.string()
-MOMENT = pa.timestamp("us", "UTC")
+TIMESTAMPTZ = "timestamp with time zone"
 MOST_DIGITS = 38  # DuckDB reads a wider decimal as a float
 NOT_FINITE = pa.array(["NaN", "Infinity", "-Infinity"])
 
-# Any other type is text. Small integers are widened, since pandas lets them overflow in silence.
+# Any other type is text. Small integers are widened, since pandas lets them overflow silently.
 TYPES = {
     "smallint": pa.int64(),
     "integer": pa.int64(),
@@ -23,23 +26,40 @@ TYPES = {
     "real": pa.float32(),
     "double precision": pa.float64(),
     "numeric": pa.decimal128(MOST_DIGITS, 0),
+    "money": pa.decimal128(MOST_DIGITS, 0),
     "boolean": pa.bool_(),
     "bytea": pa.binary(),
     "date": pa.date32(),
     "time without time zone": pa.time64("us"),
     "timestamp without time zone": pa.timestamp("us"),
-    "timestamp with time zone": MOMENT,
+    TIMESTAMPTZ: pa.timestamp("us", "UTC"),
 }
-# Without these, pandas turns integers beside a NULL into floats.
+# Without these dtypes, pandas turns an integer column that has a NULL into floats.
 NULLABLE_IN_PANDAS = {pa.int64(): "Int64", pa.bool_(): "boolean"}
 
 
-class ColumnType:
-    """`type` is final once it has observed every batch."""
+class Conventions(NamedTuple):
+    """The database settings needed to interpret values: the time zone and the scale of `money`."""
 
-    def __init__(self, column: Column) -> None:
-        self.name = column.name
-        self.type = self.usual = TYPES.get(re.sub(r"\(.*\)", "", column.type), TEXT)
+    zone: str
+    money_scale: int
+
+    @classmethod
+    def of(cls, connection: Connection, columns: Sequence[Column]) -> "Conventions":
+        has_money = any(column.type == "money" for column in columns)
+        money_scale = first_value(connection, "select scale(0::money::numeric)") if has_money else 0
+        return cls(time_zone(connection), int(money_scale))
+
+
+class ColumnType:
+    """The Arrow type of a column. `type` is final once `observe` has seen every batch."""
+
+    def __init__(self, column: Column, conventions: Conventions) -> None:
+        self.name, self.money_scale = column.name, conventions.money_scale
+        self.sql_type = re.sub(r"\(.*\)", "", column.type)
+        self.type = self.usual_type = TYPES.get(self.sql_type, TEXT)
+        if self.sql_type == TIMESTAMPTZ and is_known_zone(conventions.zone):
+            self.type = pa.timestamp("us", conventions.zone)
         self.has_nulls = False
         self.whole_digits = 0
         if declared := re.fullmatch(r"numeric\((\d+),(\d+)\)", column.type):
@@ -49,12 +69,17 @@ class ColumnType:
 
     @property
     def fell_back_to_text(self) -> bool:
-        return bool(self.type == TEXT != self.usual)
+        return bool(self.type == TEXT != self.usual_type)
+
+    @property
+    def has_zone(self) -> bool:
+        return self.sql_type == TIMESTAMPTZ and not self.fell_back_to_text
 
     def observe(self, values: pa.Array) -> None:
+        """Inspect a batch of values, and change the column's type if they do not fit exactly."""
         self.has_nulls |= values.null_count > 0
         if pa.types.is_decimal(self.type):
-            self.widen_for(values)
+            self.widen_for(self.plain_text(values))
         elif pa.types.is_temporal(self.type):
             try:
                 self.cast(values)
@@ -62,9 +87,10 @@ class ColumnType:
                 self.type = TEXT
 
     def widen_for(self, numbers: pa.Array) -> None:
+        """Raise the decimal's scale to fit these numbers, or fall back to text."""
         if pc.any(pc.is_in(numbers, NOT_FINITE)).as_py():
             self.type = TEXT
-        elif self.type.precision == MOST_DIGITS:  # any less was declared, so all values fit
+        elif self.type.precision == MOST_DIGITS:  # a declared precision always fits
             significant = pc.ascii_ltrim(numbers, "-0")
             length, point = pc.binary_length(significant), pc.find_substring(significant, ".")
             whole = pc.if_else(pc.less(point, 0), length, point)
@@ -74,37 +100,65 @@ class ColumnType:
             fits = self.whole_digits + scale <= MOST_DIGITS
             self.type = pa.decimal128(MOST_DIGITS, scale) if fits else TEXT
 
+    def plain_text(self, values: pa.Array) -> pa.Array:
+        """Remove the formatting of `money`, and the padding of `char(n)`."""
+        if self.sql_type == "money":
+            return money_as_number(values, self.money_scale)
+        if self.sql_type in ("character", "bpchar"):
+            return pc.ascii_rtrim(values, " ")
+        return values
+
     def cast(self, values: pa.Array) -> pa.Array:
+        values = self.plain_text(values)
         if self.type == pa.bool_():
             return pc.equal(values, "t")
         if self.type == pa.binary():
-            return self.parsed(values, lambda text: bytes.fromhex(text.removeprefix("\\x")))
+            return self.parse_each(values, lambda text: bytes.fromhex(text.removeprefix("\\x")))
         if pa.types.is_time(self.type):
-            return self.parsed(values, time_of_day)
+            return self.parse_each(values, parse_time)
         try:
             return values.cast(self.type)
         except pa.ArrowInvalid:
-            if self.type != MOMENT:
+            if not self.has_zone:
                 raise
-            # Arrow reads no offset with seconds, which most zones had a century ago.
-            return self.parsed(values, moment)
+            # Arrow cannot parse a UTC offset with seconds, which most zones had a century ago.
+            return self.parse_each(values, parse_timestamp)
 
-    def parsed(self, values: pa.Array, parse: Callable[[str], object]) -> pa.Array:
+    def parse_each(self, values: pa.Array, parse: Callable[[str], object]) -> pa.Array:
         texts = values.to_pylist()
         return pa.array([None if text is None else parse(text) for text in texts], self.type)
 
 
-def time_of_day(text: str) -> time:
-    if text.startswith("24"):  # newer Pythons read it as 00:00
+def money_as_number(amounts: pa.Array, scale: int) -> pa.Array:
+    """Turn amounts in any locale's format, such as `($1,200.50)`, into the text of numbers."""
+    digits = pc.replace_substring_regex(amounts, r"\D", "")
+    if scale:
+        digits = pc.binary_replace_slice(digits, -scale, -scale, ".")
+    is_negative = pc.match_substring_regex(amounts, "[-(]")
+    return pc.if_else(is_negative, pc.binary_replace_slice(digits, 0, 0, "-"), digits)
+
+
+def is_known_zone(name: str) -> bool:
+    """Return whether Python has a time zone of that name. PostgreSQL also takes POSIX rules."""
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        return False
+    return True
+
+
+def parse_time(text: str) -> time:
+    if text.startswith("24"):  # newer Pythons read 24:00 as 00:00
         raise ValueError(text)
     return time.fromisoformat(text)
 
 
-def moment(text: str) -> datetime:
+def parse_timestamp(text: str) -> datetime:
     return datetime.fromisoformat(text).astimezone(UTC)
 
 
-def schema_of(columns: list[ColumnType]) -> pa.Schema:
+def schema_of(columns: Sequence[ColumnType]) -> pa.Schema:
+    """Return the Arrow schema, with hints that make pandas use nullable types where needed."""
     hints = [
         {"name": each.name, "field_name": each.name, "pandas_type": str(each.type)}
         | {"numpy_type": NULLABLE_IN_PANDAS[each.type], "metadata": None}

@@ -1,4 +1,4 @@
-"""What the program can answer."""
+"""The shape of a reply, and the failures that several modules report."""
 
 from typing import Literal, NotRequired, TypedDict
 
@@ -6,12 +6,17 @@ Kind = Literal["driver", "url", "role", "unreachable", "query"]
 
 
 class Reply(TypedDict):
-    text: str
+    text: str  # for a script's rows, the cautions to print
     problem: NotRequired[Kind]
-    entries: NotRequired[dict[str, str]]
+    entries: NotRequired[dict[str, str]]  # of the schema, by table
+    short: NotRequired[str]  # the schema, cut to fit in a hook's text
+    columns: NotRequired[list[str]]  # of a script's rows
+    count: NotRequired[int]  # of a script's rows, so that a stream that is cut short is noticed
 
 
 class Problem(Exception):
+    """A failure whose message is safe to show to the model and to log."""
+
     def __init__(self, kind: Kind, text: str) -> None:
         super().__init__(text)
         self.kind = kind

@@ -8,6 +8,7 @@ from describe.wording import counted, cut, printable
 
 from .connection import Row
 
+MOST_ROWS = 50
 LONGEST_VALUE = 200
 LONGEST_ROW = 1000
 CHARACTERS_FOR_COLUMNS = 1500
@@ -20,12 +21,12 @@ class Column:
     type: str  # as in "numeric(12,2)"
 
 
-def line_for(row: Row) -> str:
-    return cut(" | ".join(map(shown, row)), LONGEST_ROW)
+def format_row(row: Row) -> str:
+    return cut(" | ".join(map(format_value, row)), LONGEST_ROW)
 
 
-def shown(value: str | None) -> str:
-    """Quoted only where it could be misread."""
+def format_value(value: str | None) -> str:
+    """Format a value for the model, in quotes only if it could otherwise be misread."""
     if value is None:
         return "NULL"
     value = cut(value, LONGEST_VALUE)
@@ -34,19 +35,22 @@ def shown(value: str | None) -> str:
     return printable(value)
 
 
-def summary(count: int, columns: list[Column], lines: list[str]) -> str:
-    typed = [f"{shown(column.name)} {printable(column.type)}" for column in columns]
-    named = fitting(typed, CHARACTERS_FOR_COLUMNS)
+def summary(count: int, columns: list[Column], lines: list[str], *, is_exact: bool = True) -> str:
+    typed = [f"{format_value(column.name)} {printable(column.type)}" for column in columns]
+    named = first_that_fit(typed, CHARACTERS_FOR_COLUMNS)
     if left_out := len(typed) - len(named):
         named.append(f"and {left_out:,} more")
-    text = [f"{counted(count, 'row')}, {counted(len(columns), 'column')}: {' | '.join(named)}"]
-    text += (lines := fitting(lines, CHARACTERS_FOR_ROWS))
-    if count > len(lines):
+    rows = counted(count, "row") if is_exact else f"at least {counted(count, 'row')}"
+    text = [f"{rows}, {counted(len(columns), 'column')}: {' | '.join(named)}"]
+    text += (lines := first_that_fit(lines, CHARACTERS_FOR_ROWS))
+    if not is_exact:
+        text.append("(The rest are not shown, and counting stopped early. Use count(*) for that.)")
+    elif count > len(lines):
         text.append(f"({counted(count - len(lines), 'more row')} not shown.)")
     return "\n".join(text)
 
 
-def fitting(items: list[str], characters: int) -> list[str]:
-    """The first ones, with room for a separator after each."""
+def first_that_fit(items: list[str], characters: int) -> list[str]:
+    """Return the leading items that fit in `characters`, counting a separator after each."""
     ends = accumulate(len(item) + len(" | ") for item in items)
     return [item for item, end in zip(items, ends, strict=True) if end <= characters]

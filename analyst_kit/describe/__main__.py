@@ -1,15 +1,18 @@
-"""Prints what each file holds, or why it cannot be read, and keeps the output short."""
+"""The `describe` command: it prints what each file holds, or why the file cannot be read."""
 
 import os
 import signal
 import stat
 import sys
 
-from .reading import Reading, Task, read_each
+from . import database
+from .reading import Report, Task, read_each
 from .wording import counted, printable
 
 USAGE = """usage: describe FILE...
-Says what is in a workbook, Parquet, SQLite, DuckDB, an archive, a PDF, JSON or a text table."""
+       describe --database PART...
+Says what is in a workbook, Parquet, SQLite, DuckDB, an archive, a PDF, JSON or a text table.
+With --database, gives the whole entry of each PostgreSQL table whose name contains a part."""
 
 CHARACTERS_IN_ALL = 20_000  # the engine shows little of an output of over 30,000
 CHARACTERS_FOR_ONE = 8_000
@@ -21,50 +24,54 @@ def main(arguments: list[str]) -> int:
     if arguments in (["-h"], ["--help"]):
         print(USAGE)
         return 0
+    if arguments[:1] == ["--database"]:
+        return database.main(arguments[1:])
     names = arguments[1:] if arguments[:1] == ["--"] else arguments
     if not names:
         print(USAGE, file=sys.stderr)
         return 2
 
     names, left_out = names[:MOST_FILES], names[MOST_FILES:]
-    were_read = report_all(names)
+    were_read = print_reports(names)
     if left_out:
-        say(f"Not described: {counted(len(left_out), 'more file')}, from {left_out[0]} on.")
+        print_line(f"Not described: {counted(len(left_out), 'more file')}, from {left_out[0]} on.")
     return 0 if were_read and not left_out else 1
 
 
-def report_all(names: list[str]) -> bool:
-    """True if each was read to its end."""
+def print_reports(names: list[str]) -> bool:
+    """Print each file's description in order, and return whether all were read to the end."""
     allowance = min(CHARACTERS_FOR_ONE, CHARACTERS_IN_ALL // len(names))
     obstacles = {name: obstacle_to_reading(name) for name in names}
     readable = [name for name in names if not obstacles[name]]
-    readings = filter(None, read_each(readable, Task("describe", allowance, SECONDS_FOR_ONE)))
+    reports = filter(None, read_each(readable, Task("describe", allowance, SECONDS_FOR_ONE)))
     were_read = readable == names
     for name in names:
         if obstacles[name]:
-            say(f"{name}: cannot be read: {obstacles[name]}")
+            print_line(f"{name}: cannot be read: {obstacles[name]}")
         else:
-            _, reading = next(readings)
-            report(name, reading)
-            were_read &= not reading.failure
-    next(readings, None)  # so that it clears up
+            _, report = next(reports)
+            print_report(name, report)
+            were_read &= not report.failure
+    next(reports, None)  # so that the reader removes its temp folder
     return were_read
 
 
-def report(name: str, reading: Reading) -> None:
-    reason = reading.error or reading.failure
-    if not reading.lines:
-        say(f"{name}: cannot be read: {reason}. It begins {first_bytes(name)!r}")
+def print_report(name: str, report: Report) -> None:
+    """Print a file's description, or why reading failed and the file's first bytes."""
+    reason = report.error or report.failure
+    if not report.lines:
+        print_line(f"{name}: cannot be read: {reason}. It begins {first_bytes(name)!r}")
         return
-    summary, *details = reading.lines
-    say(f"{name} ({counted(os.path.getsize(name), 'byte')}): {summary}")
+    summary, *details = report.lines
+    print_line(f"{name} ({counted(os.path.getsize(name), 'byte')}): {summary}")
     for line in details:
-        say(f"  {line}")
+        print_line(f"  {line}")
     if reason:
-        say(f"  the rest cannot be read: {reason}")
+        print_line(f"  the rest cannot be read: {reason}")
 
 
 def obstacle_to_reading(name: str) -> str:
+    """Return why the path cannot be described, or "" if it is a readable, non-empty file."""
     try:
         mode = os.stat(name).st_mode
         if stat.S_ISDIR(mode):
@@ -77,12 +84,12 @@ def obstacle_to_reading(name: str) -> str:
 
 
 def first_bytes(name: str) -> bytes:
-    """Enough for the model to tell what a file with the wrong extension really is."""
+    """Return the file's first bytes, from which the model can tell its real format."""
     with open(name, "rb") as file:
         return file.read(60)
 
 
-def say(line: str) -> None:
+def print_line(line: str) -> None:
     print(printable(line), flush=True)
 
 

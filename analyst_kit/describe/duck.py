@@ -1,4 +1,4 @@
-"""A DuckDB database, and DuckDB as the other formats that it reads share it."""
+"""Reads a DuckDB database, and has the DuckDB helpers that the other formats' readers use."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -6,7 +6,15 @@ from pathlib import Path
 import duckdb
 
 from . import tables
-from .wording import LONGEST_ROW, MOST_LISTED, SAMPLE_ROWS, Header, counted, row, typed_columns
+from .wording import (
+    LONGEST_ROW,
+    MOST_LISTED,
+    SAMPLE_ROWS,
+    Signature,
+    counted,
+    format_row,
+    typed_columns,
+)
 
 TABLES = "select schema_name, table_name from duckdb_tables() order by all"
 
@@ -17,7 +25,7 @@ def describe(path: Path, scratch: Path) -> Iterator[str]:
         yield from tables.describe_all(tables_in(database))
 
 
-def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
+def outline(path: Path, scratch: Path) -> Iterator[str | Signature]:
     with connect(scratch, path) as database:
         yield summary(database)
         yield from tables.outline_all(path.name, tables_in(database))
@@ -35,6 +43,7 @@ def tables_in(database: duckdb.DuckDBPyConnection) -> Iterator[tables.Table]:
 
 
 def connect(scratch: Path, path: Path | None = None) -> duckdb.DuckDBPyConnection:
+    """Open a DuckDB file read-only, or a database in memory, with limits on its resources."""
     database = duckdb.connect(
         path.absolute() if path else ":memory:",
         read_only=bool(path),
@@ -43,21 +52,25 @@ def connect(scratch: Path, path: Path | None = None) -> duckdb.DuckDBPyConnectio
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
             "memory_limit": "512MB",
-            "threads": 2,  # each has buffers of its own
+            "threads": 2,  # each thread has buffers of its own
         },
     )
     database.execute("set enable_progress_bar = false")
     return database
 
 
-def plain_link(path: Path, scratch: Path) -> str:
-    """Another name for the file. DuckDB takes `*` and `[` for a pattern, and `a=b/` for data."""
+def safe_link(path: Path, scratch: Path) -> str:
+    """Make a plainly named link to the file in `scratch`, and return the link's path.
+
+    In the real path, DuckDB would take `*` and `[` for a pattern, and `a=b/` for a partition.
+    """
     link = scratch / ("file.gz" if path.suffix.lower() == ".gz" else "file")
     link.symlink_to(path.absolute())
     return str(link)
 
 
 def table_of(relation: duckdb.DuckDBPyRelation, name: str, title: str) -> tables.Table:
+    """Make a `Table` of a DuckDB relation, with its count of rows added to the title."""
     title = f"{title}, {counted(count_rows(relation), 'row')}"
     return tables.Table(name, title, columns_of(relation), lambda: first_rows(relation))
 
@@ -68,7 +81,7 @@ def count_rows(relation: duckdb.DuckDBPyRelation) -> int:
 
 def columns_and_first_rows(relation: duckdb.DuckDBPyRelation) -> Iterator[str]:
     yield typed_columns(columns_of(relation))
-    yield from map(row, first_rows(relation))
+    yield from map(format_row, first_rows(relation))
 
 
 def columns_of(relation: duckdb.DuckDBPyRelation) -> list[tuple[str, str]]:
@@ -76,7 +89,10 @@ def columns_of(relation: duckdb.DuckDBPyRelation) -> list[tuple[str, str]]:
 
 
 def first_rows(relation: duckdb.DuckDBPyRelation) -> Sequence[Sequence[object]]:
-    """Each column takes memory of its own, so those that are not listed are not read."""
+    """Return a relation's first rows as text, with long values cut.
+
+    Each column takes memory, so the columns beyond those that are listed are not read.
+    """
     places = range(1, min(len(relation.columns), MOST_LISTED) + 1)
     as_text = (f"left(coalesce(#{place}::varchar, 'NULL'), {LONGEST_ROW})" for place in places)
     try:

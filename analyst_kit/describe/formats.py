@@ -1,4 +1,4 @@
-"""Which module reads which file."""
+"""Maps a file's extension to the module that reads the format."""
 
 EXTENSIONS = {
     "text_table": ".csv .tsv .tab .psv .txt .csv.gz .tsv.gz .csv.bz2 .csv.xz",
@@ -11,9 +11,11 @@ EXTENSIONS = {
     "duck": ".duckdb .ddb",
     "pdf": ".pdf",
 }
+WITH_PROFILES = ("text_table", "workbook", "parquet", "sqlite")
 ENDINGS = {module: tuple(endings.split()) for module, endings in EXTENSIONS.items()}
 
 
 def format_of(name: str) -> str | None:
+    """Return the name of the module that reads this file, or None for an unknown extension."""
     name = name.lower()
     return next((module for module in ENDINGS if name.endswith(ENDINGS[module])), None)

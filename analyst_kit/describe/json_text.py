@@ -1,4 +1,4 @@
-"""JSON, and JSON lines."""
+"""Reads JSON and JSON lines."""
 
 import json
 from collections.abc import Iterator
@@ -7,29 +7,30 @@ from itertools import islice
 from pathlib import Path
 
 from . import secret, text
+from .values import masked, masked_name
 from .wording import (
     LONGEST_HEADER,
     LONGEST_ROW,
     MOST_LISTED,
     OUTLINE_ROWS,
-    Header,
+    Signature,
     Unreadable,
+    comma_list,
     counted,
     cut,
-    listed,
 )
 
 SHOWN_CHARACTERS = 200
 SNIFFED_RECORDS = 20_480
-MOST_PARSED = 50_000_000  # characters. Parsed, they take some ten times that.
+MOST_PARSED = 50_000_000  # characters; parsing takes about ten times as many bytes
 MOST_LISTS = 10
 
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
-    whole = text.read_through(path)
+    whole = text.summarize(path)
     if whole.encoding == text.NOT_UTF8:
         raise Unreadable("it is not UTF-8, as JSON must be")
-    with text.opened(path) as file:
+    with text.open_text(path) as file:
         start = file.read(SHOWN_CHARACTERS)
     # DuckDB would make a column of each key of one object, in far more memory.
     document = document_in(path) if start.lstrip().startswith("{") else None
@@ -43,8 +44,11 @@ def describe(path: Path, scratch: Path) -> Iterator[str]:
         yield from (f"  {cut(as_json(item), LONGEST_ROW)}" for item in items[:OUTLINE_ROWS])
 
 
-def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
-    """Only records are shown. Any other value may be a setting, and so a secret."""
+def outline(path: Path, scratch: Path) -> Iterator[str | Signature]:
+    """Yield a JSON file's top-level keys and its first records.
+
+    Only values in records are shown. Any other value may be a setting, and so a secret.
+    """
     if encoding := text.start_of(path).encoding.removesuffix("utf-8"):
         yield f"encoding: {encoding}"
     lines = first_lines(path)
@@ -52,30 +56,62 @@ def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
         yield from first_records("JSON lines", lines, path.name)
         return
     document = document_in(path)
+    if document is None:
+        yield "no outline: it is large, or is not plain JSON from its first line to its last"
     if isinstance(document, dict):
-        yield f"JSON, one object with {cut(keys_of(document), LONGEST_ROW)}"
+        yield f"JSON, one object with {cut(masked_name(keys_of(document)), LONGEST_ROW)}"
     for place, items in islice(lists_in(document, "$"), MOST_LISTS):
-        title = f"JSON, {cut(place, SHOWN_CHARACTERS)!r} has {counted(len(items), 'item')}"
+        shown = cut(masked_name(place), SHOWN_CHARACTERS)
+        title = f"JSON, {shown!r} has {counted(len(items), 'item')}"
         yield from first_records(title, items[:OUTLINE_ROWS], f"{path.name} {place}")
 
 
-def first_records(title: str, items: list[object], name: str) -> Iterator[str | Header]:
+def first_records(title: str, items: list[object], name: str) -> Iterator[str | Signature]:
+    """Yield the records' signature, then the records with possible secrets hidden.
+
+    If `name` suggests secrets, only the first record's keys are shown.
+    """
     records = [item for item in items if isinstance(item, dict)]
     if not records:
         return
-    yield Header(sorted(records[0]))
-    fields = [field for record in records for field in fields_of(record, "")]
-    if secret.is_in_table(name, [key for key, _ in fields], [[value for _, value in fields]]):
-        yield f"{title}, with {keys_of(records[0])}"
+    yield Signature(sorted(records[0]))
+    if secret.is_in_title(name):
+        yield f"{title}, with {masked_name(keys_of(records[0]))}"
         yield secret.WITHHELD
         return
-    yield f"{title}, such as {cut(as_json(records[0]), LONGEST_HEADER)}"
-    yield from (f"and {cut(as_json(record), LONGEST_ROW)}" for record in records[1:])
+    first, *others = (as_json(safe_record(record)) for record in records)
+    yield f"{title}, such as {cut(first, LONGEST_HEADER)}"
+    yield from (f"and {cut(record, LONGEST_ROW)}" for record in others)
+
+
+def safe_record(record: object) -> object:
+    """Return the record with each value masked, or replaced by a marker if it may be a secret."""
+    fields = list(fields_of(record, ""))
+    (cells,) = secret.shown_cells([key for key, _ in fields], [[value for _, value in fields]])
+    return with_scalars(record, map(masked_scalar, cells))
+
+
+def masked_scalar(value: object) -> object:
+    """Mask a scalar. A number stays a number unless it had to be cut."""
+    safe = masked(str(value))
+    return safe if safe != str(value) or isinstance(value, secret.Hidden) else value
+
+
+def with_scalars(value: object, scalars: Iterator[object]) -> object:
+    """Return a copy of a JSON value, with its keys masked and its scalars taken from `scalars`.
+
+    `scalars` must be in the order in which `fields_of` yields them.
+    """
+    if isinstance(value, dict):
+        return {masked_name(key): with_scalars(inner, scalars) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [with_scalars(inner, scalars) for inner in value[:LONGEST_HEADER]]
+    return next(scalars)
 
 
 def document_in(path: Path) -> object:
-    """None unless the file is one value, of a size that fits in memory."""
-    with text.opened(path) as file, suppress(json.JSONDecodeError):
+    """Parse the file as one JSON value. Return None if it is invalid or too large for memory."""
+    with text.open_text(path) as file, suppress(json.JSONDecodeError):
         content = file.read(MOST_PARSED)
         if len(content) < MOST_PARSED:
             return json.loads(content)
@@ -83,6 +119,7 @@ def document_in(path: Path) -> object:
 
 
 def first_lines(path: Path) -> list[object]:
+    """Parse the first lines as JSON, one value each, and stop at a line that is invalid."""
     values = []
     lines = filter(str.strip, text.start_of(path).lines)
     with suppress(json.JSONDecodeError):
@@ -91,19 +128,22 @@ def first_lines(path: Path) -> list[object]:
     return values
 
 
-def records_by_duckdb(path: Path, scratch: Path, whole: text.Whole, start: str) -> Iterator[str]:
-    import duckdb  # an outline does without it
+def records_by_duckdb(
+    path: Path, scratch: Path, whole: text.TextSummary, start: str
+) -> Iterator[str]:
+    """Yield the count, columns and first rows of a JSON file of records, as DuckDB reads them."""
+    import duckdb  # slow to import, and an outline does not need it
 
     from . import duck
 
     if whole.encoding == "utf-8":
-        source = duck.plain_link(path, scratch)
+        source = duck.safe_link(path, scratch)
     else:
         source = str(scratch / "recoded")
-        with text.opened(path) as file, open(source, "w", encoding="utf-8") as copy:
+        with text.open_text(path) as file, open(source, "w", encoding="utf-8") as copy:
             copy.writelines(iter(lambda: file.read(text.CHUNK_CHARACTERS), ""))
     with duck.connect(scratch) as database:
-        database.execute("set threads = 1")  # a second doubles the memory for a large array
+        database.execute("set threads = 1")  # a second thread doubles the memory for a large array
         try:
             # With no formats, DuckDB would guess at 01/02/2026, and show its guess.
             table = database.read_json(
@@ -120,7 +160,10 @@ def records_by_duckdb(path: Path, scratch: Path, whole: text.Whole, start: str) 
 
 
 def lists_in(value: object, place: str) -> Iterator[tuple[str, list[object]]]:
-    """An API's answer is one record, and its table is a list somewhere inside."""
+    """Yield each list that nested objects hold, with its path, such as `$.result.items`.
+
+    An API's answer is often one object, whose table is a list somewhere inside.
+    """
     if isinstance(value, list):
         yield place, value
     elif isinstance(value, dict):
@@ -129,7 +172,7 @@ def lists_in(value: object, place: str) -> Iterator[tuple[str, list[object]]]:
 
 
 def fields_of(value: object, key: str) -> Iterator[tuple[str, object]]:
-    """Each plain value, however deep, with the keys that lead to it."""
+    """Yield each scalar in a JSON value, however deep, with the keys that lead to the scalar."""
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from fields_of(inner, f"{key} {name}")
@@ -141,7 +184,8 @@ def fields_of(value: object, key: str) -> Iterator[tuple[str, object]]:
 
 
 def keys_of(record: dict[str, object]) -> str:
-    names = listed([repr(cut(key, SHOWN_CHARACTERS)) for key in record])
+    """Return a phrase that counts and names a record's keys."""
+    names = comma_list([repr(cut(key, SHOWN_CHARACTERS)) for key in record])
     return f"{counted(len(record), 'key')}: {names}"
 
 

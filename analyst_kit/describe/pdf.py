@@ -1,4 +1,4 @@
-"""A PDF: how many pages, and how the first few begin."""
+"""Reads a PDF: how many pages it has, and how the first few begin."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import IO
 from pypdf import PageObject, PdfReader
 
 from . import secret
+from .values import masked
 from .wording import Unreadable, counted, cut
 
 FIRST_PAGES = 3
@@ -19,33 +20,36 @@ NO_TEXT = "(no text: it is blank or a scan)"
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
     with path.open("rb") as file:  # given a path, pypdf would read it all into memory
-        pages = opened(file).pages
+        pages = open_pdf(file).pages
         yield f"PDF, {counted(len(pages), 'page')}"
         for number, page in enumerate(pages[:FIRST_PAGES], 1):
-            lines = cut(laid_out(page), PAGE_CHARACTERS).splitlines()
+            lines = cut(page_text(page), PAGE_CHARACTERS).splitlines()
             yield f"page {number}:" if lines else f"page {number}: {NO_TEXT}"
             yield from (f"  {line}" for line in lines)
 
 
 def outline(path: Path, scratch: Path) -> Iterator[str]:
     with path.open("rb") as file:
-        pages = opened(file).pages
+        pages = open_pdf(file).pages
         yield f"PDF, {counted(len(pages), 'page')}"
         for page in pages[:1]:
-            words = cut(re.sub(" {2,}", "  ", laid_out(page)), OUTLINE_CHARACTERS)
+            words = cut(masked(re.sub(" {2,}", "  ", page_text(page))), OUTLINE_CHARACTERS)
             if not secret.is_mentioned(words):
                 yield f"page 1: {words!r}" if words else f"page 1: {NO_TEXT}"
 
 
-def opened(file: IO[bytes]) -> PdfReader:
+def open_pdf(file: IO[bytes]) -> PdfReader:
     reader = PdfReader(file)
     if reader.is_encrypted and not reader.decrypt(""):
         raise Unreadable("it has a password")
     return reader
 
 
-def laid_out(page: PageObject) -> str:
-    """With its columns in line. That mode misses text in a form, which the plain one finds."""
+def page_text(page: PageObject) -> str:
+    """Extract a page's text with its columns aligned, and without blank lines.
+
+    pypdf's layout mode misses text in a form, so the plain mode is the fallback.
+    """
     if page.get_contents() is None:
         return ""
     words = page.extract_text(extraction_mode="layout", layout_mode_strip_rotated=False)

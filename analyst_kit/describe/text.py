@@ -1,4 +1,4 @@
-"""A text file, whatever its encoding and compression, and what is certain without parsing it."""
+"""Reads a text file in any encoding or compression, without parsing its contents."""
 
 import json
 from importlib import import_module
@@ -10,34 +10,41 @@ from .wording import Unreadable, quoted
 UNPACKERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 NOT_UTF8 = "not UTF-8 (such bytes are shown as \\xNN)"
 NOT_TEXT = "it is not text, and its extension names no other format"
-PADDING = "\0" * 16  # one by itself can be a stray in a database's export
+PADDING = "\0" * 16  # a single NUL can be a stray in a database's export
 START_CHARACTERS = 65_536
 CHUNK_CHARACTERS = 250_000
 
 
-class Start(NamedTuple):
+class TextStart(NamedTuple):
+    """A text file's encoding and first lines."""
+
     encoding: str
-    lines: list[str]  # whole ones, unless the first is longer than the start
+    lines: list[str]  # whole lines, unless the first is longer than START_CHARACTERS
 
 
-class Whole(NamedTuple):
+class TextSummary(NamedTuple):
+    """A text file's encoding, its number of lines, and the text that it ends with."""
+
     encoding: str
-    characters: int
     lines: int
     end: str
 
 
-def opened(path: Path) -> IO[str]:
-    """Every line ends in \\n, and a byte that is not UTF-8 is a surrogate."""
+def open_text(path: Path) -> IO[str]:
+    """Open a text file, decompressing it and detecting its Unicode encoding.
+
+    Line endings are normalized, and a byte that is not valid is read as a surrogate.
+    """
     library: Any = import_module(UNPACKERS.get(path.suffix.lower(), "io"))
     with library.open(path, "rb") as file:
-        encoding = json.detect_encoding(file.read(4))  # UTF-8, unless they are a wider Unicode's
+        encoding = json.detect_encoding(file.read(4))  # UTF-8, UTF-16 or UTF-32
     text: IO[str] = library.open(path, "rt", encoding=encoding, errors="surrogateescape")
     return text
 
 
-def start_of(path: Path) -> Start:
-    with opened(path) as file:
+def start_of(path: Path) -> TextStart:
+    """Read the file's encoding and first lines. Raise `Unreadable` if the file is binary."""
+    with open_text(path) as file:
         start = file.read(START_CHARACTERS)
     text = start.partition(PADDING)[0]
     lines = text.removesuffix("\n").split("\n")
@@ -45,24 +52,23 @@ def start_of(path: Path) -> Start:
         raise Unreadable(NOT_TEXT)
     if len(start) == START_CHARACTERS and len(lines) > 1 and not text.endswith("\n"):
         lines.pop()
-    return Start(encoding_of(file, is_unicode(text)), lines)
+    return TextStart(encoding_of(file, is_unicode(text)), lines)
 
 
-def read_through(path: Path) -> Whole:
-    """In little memory."""
+def summarize(path: Path) -> TextSummary:
+    """Read the whole file in chunks, to count its lines and check its encoding."""
     is_valid = True
-    characters = line_ends = 0
+    line_ends = 0
     end = ""
-    with opened(path) as file:
+    with open_text(path) as file:
         while chunk := file.read(CHUNK_CHARACTERS):
-            if not characters and PADDING in chunk:
+            if not end and PADDING in chunk:
                 raise Unreadable(NOT_TEXT)
             is_valid = is_valid and is_unicode(chunk)
-            characters += len(chunk)
             line_ends += chunk.count("\n")
             end = end[-CHUNK_CHARACTERS:] + chunk
         has_open_line = bool(end) and not end.endswith("\n")
-        return Whole(encoding_of(file, is_valid), characters, line_ends + has_open_line, end)
+        return TextSummary(encoding_of(file, is_valid), line_ends + has_open_line, end)
 
 
 def encoding_of(file: Any, is_valid: bool) -> str:
@@ -70,6 +76,7 @@ def encoding_of(file: Any, is_valid: bool) -> str:
 
 
 def is_unicode(chunk: str) -> bool:
+    """Return whether the text was decoded without any invalid byte."""
     try:
         chunk.encode()
     except UnicodeEncodeError:
@@ -77,9 +84,11 @@ def is_unicode(chunk: str) -> bool:
     return True
 
 
-def escaped(chunk: str) -> str:
+def escape_bad_bytes(chunk: str) -> str:
+    """Replace each byte that could not be decoded with its hexadecimal escape."""
     return chunk.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def quoted_line(line: str, most: int) -> str:
+    """Quote the first `most` characters of a line, and say so if the rest was cut."""
     return quoted(line[:most]) + (" (cut)" if len(line) > most else "")

@@ -1,28 +1,30 @@
-"""A workbook: each sheet's size, header, first rows and cautions."""
+"""Reads a workbook: each sheet's size, header, first rows, cautions and profile."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
 from . import grid, secret, text, text_table
-from .grid import Row, Top
-from .sheets import Book, Sheet
+from .doubts import FileDoubts
+from .grid import Row, TableTop
+from .sheets import Book, Sheet, plain_value
+from .values import masked, masked_name
 from .wording import (
     LONGEST_HEADER,
     LONGEST_ROW,
     OUTLINE_ROWS,
-    Header,
+    Signature,
+    comma_list,
     counted,
-    listed,
-    row,
+    describe_deadline,
+    format_row,
 )
-from .xlsx_cautions import letters
+from .xlsx_cautions import column_letters
 
 FIRST_ROWS = 6
 OUTLINE_TITLES = 2
-TYPE_NAMES = {"str": "text", "int": "number", "float": "number", "Unread": "unreadable"}
 REALLY_TEXT = "not a workbook: it is text with the extension .xls"
 NOT_LOOKED_FOR = (
     "not looked for in this format: hidden rows and columns, error cells, formulas with no value"
@@ -30,137 +32,158 @@ NOT_LOOKED_FOR = (
 )
 
 
-class Contents(NamedTuple):
-    heading: str
-    top: Top
-    last: Row
-    types: dict[int, Counter[str]]  # in each column, below the header
+class SheetContents(NamedTuple):
+    """What one pass over a sheet found: its extent, and its first and last rows."""
 
-    def line(self, shown: Row) -> str:
-        """From the first column that has anything."""
-        margin = min([*self.types, *map(first_filled, [*self.top.titles, self.top.header])])
+    heading: str
+    top: TableTop
+    last: Row
+    margin: int  # the first column that is in use
+
+    def format_line(self, shown: Row, mask: Callable[[str], str] = str) -> str:
+        """Format a row with its number, from the margin on. `mask` is applied to each cell."""
         most = LONGEST_HEADER if shown is self.top.header else LONGEST_ROW
-        return f"{shown.number}: {row(map(written, shown.cells[margin:]), most).rstrip(' |')}"
+        cells = format_row((mask(format_cell(cell)) for cell in shown.cells[self.margin :]), most)
+        return f"{shown.number}: {cells.rstrip(' |')}"
 
 
 def describe(path: Path, scratch: Path) -> Iterator[str]:
-    if is_text(path):
-        yield really_text(path)
+    if is_text_named_xls(path):
+        yield text_file_notice(path)
         yield from text_table.describe(path, scratch)
         return
+    from .sheet_profile import profile_lines  # it needs Arrow, which an outline does without
+
+    deadline = describe_deadline()
     with Book(path) as book:
         yield summary(book)
         for sheet in book.sheets():
-            contents = read(sheet)
-            yield from headings(sheet, contents)
+            contents = read_sheet(sheet)
+            yield from sheet_heading(sheet, contents)
             if contents:
-                yield from (f"  {line}" for line in rows_and_types(contents))
+                yield from (f"  {line}" for line in first_and_last_rows(contents))
+        for sheet in book.sheets():
+            if sheet.is_countable:
+                yield from profile_lines(sheet, path.name, deadline)
 
 
-def outline(path: Path, scratch: Path) -> Iterator[str | Header]:
-    """Every sheet's header comes before any other rows, since the end may not fit."""
-    if is_text(path):
-        yield really_text(path)
+def outline(path: Path, scratch: Path) -> Iterator[str | Signature]:
+    """Yield each sheet's size, cautions and header, and then the sheets' first rows.
+
+    The headers come first because the end of an outline may not fit.
+    """
+    if is_text_named_xls(path):
+        yield text_file_notice(path)
         yield from text_table.outline(path, scratch)
         return
     later = []
     with Book(path) as book:
         yield summary(book)
         for sheet in book.sheets():
-            contents = read(sheet)
-            yield from headings(sheet, contents)
+            contents = read_sheet(sheet)
+            yield from sheet_heading(sheet, contents)
             if not contents:
                 continue
             top = contents.top
-            others = [*top.titles[:OUTLINE_TITLES], *top.subheadings[:1], *top.data[:OUTLINE_ROWS]]
             title = f"{path.name} {sheet.name}"
-            has_secret = top.has_secret(title, [top.header, *others])
+            is_withheld = top.has_secret_in_unknown_column(title)
             yield top.signature()
-            if not has_secret or top.has_harmless_header(title):
-                yield f"  row {contents.line(top.header)}"
-            if has_secret:
+            if not is_withheld or top.has_harmless_header(title):
+                mask = masked if top.may_be_headless else masked_name
+                yield f"  row {contents.format_line(top.header, mask)}"
+            if is_withheld:
                 yield f"  {secret.WITHHELD}"
             else:
-                later += [f"{sheet.name!r} row {contents.line(each)}" for each in others]
+                lines = [contents.format_line(each, masked) for each in rows_to_offer(top)]
+                later += [f"{sheet.name!r} row {line}" for line in lines]
     yield from later
 
 
-def is_text(path: Path) -> bool:
-    """Banks and web pages export such files. With another extension, it would hide damage."""
+def profile(path: Path, scratch: Path) -> Iterator[str | FileDoubts]:
+    from .sheet_profile import profile_lines
+
+    if is_text_named_xls(path):
+        yield from text_table.profile(path, scratch)
+        return
+    with Book(path) as book:
+        for sheet in book.sheets():
+            yield from profile_lines(sheet, path.name, inf)
+
+
+def rows_to_offer(top: TableTop) -> list[Row]:
+    """Return a sheet's first titles and rows, with a marker in each cell that may be a secret."""
+    below = [*top.subheadings[:1], *top.data[:OUTLINE_ROWS]]
+    return [*top.titles[:OUTLINE_TITLES], *top.without_secrets(below)]
+
+
+def is_text_named_xls(path: Path) -> bool:
+    """Return whether an .xls file is really text, as banks and web pages export it.
+
+    Text under another workbook extension is more likely damage, and is reported as such.
+    """
     if path.suffix.lower() != ".xls":
         return False
-    with text.opened(path) as file:
+    with text.open_text(path) as file:
         return "\0" not in file.read(text.START_CHARACTERS)
 
 
-def really_text(path: Path) -> str:
+def text_file_notice(path: Path) -> str:
     is_markup = text.start_of(path).lines[0].lstrip().startswith("<")
     return REALLY_TEXT + (", in HTML or XML" if is_markup else "")
 
 
 def summary(book: Book) -> str:
-    names = listed([repr(name) for name in book.names])
+    names = comma_list([repr(name) for name in book.names])
     limit = "" if book.has_cautions else f" ({NOT_LOOKED_FOR})"
     return f"workbook, {counted(len(book.names), 'sheet')}: {names}{limit}"
 
 
-def headings(sheet: Sheet, contents: Contents | None) -> Iterator[str]:
+def sheet_heading(sheet: Sheet, contents: SheetContents | None) -> Iterator[str]:
     hidden = " (hidden)" if sheet.is_hidden else ""
     yield f"sheet {sheet.name!r}{hidden}: {contents.heading if contents else 'empty'}"
     if sheet.cautions:
         yield f"  caution: {'; '.join(sheet.cautions)}"
 
 
-def read(sheet: Sheet) -> Contents | None:
+def read_sheet(sheet: Sheet) -> SheetContents | None:
+    """Find a sheet's header and its extent, and count its rows. Return None if it is empty."""
     first = list(islice(sheet.rows, grid.ROWS_SEARCHED))
     if not first:
         return None
-    top = grid.top_of(first)
-    count = len(top.subheadings)
-    last = top.header
-    types: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    for last in chain(top.data, sheet.rows if sheet.is_countable else []):
+    top = grid.find_top(first)
+    count = -len(top.titles) - 1
+    left, right = len(first[0].cells), 0
+    for last in chain(first, sheet.rows if sheet.is_countable else []):
         count += 1
-        for column, cell in enumerate(last.cells):
-            if cell != "":
-                types[column][type(cell).__name__] += 1
+        left = min(left, first_filled_column(last))
+        right = max(right, last_filled_column(last))
 
-    left = letters(min([*types, *map(first_filled, first)]))
+    start = column_letters(left)
     if not sheet.is_countable:
-        heading = f"from column {left}, header on row {top.header.number}, too large to count"
-        return Contents(heading, top, top.header, types)
-    right = letters(max([*types, *(len(grid.texts(each)) - 1 for each in first)]))
-    heading = f"{left}{first[0].number}:{right}{last.number}, {top.counted(count, 'row')}"
-    if last is not top.header and grid.is_like_a_footer(last, top):
-        heading += f", of which row {last.number} may be a total or a note"
-    return Contents(heading, top, last, types)
+        heading = f"from column {start}, header on row {top.header.number}, too large to count"
+        return SheetContents(heading, top, top.header, left)
+    extent = f"{start}{first[0].number}:{column_letters(right)}{last.number}"
+    return SheetContents(f"{extent}, {top.format_count(count, 'row')}", top, last, left)
 
 
-def rows_and_types(contents: Contents) -> Iterator[str]:
+def first_and_last_rows(contents: SheetContents) -> Iterator[str]:
     top = contents.top
     first = [*top.titles, top.header, *top.subheadings, *top.data][:FIRST_ROWS]
     shown = [*first, top.header, *top.subheadings[-1:], *top.data[:OUTLINE_ROWS], contents.last]
     by_number = {each.number: each for each in shown}
-    yield from (contents.line(by_number[number]) for number in sorted(by_number))
-    if top.data:
-        types = sorted(contents.types.items())
-        tallies = [f"{letters(column)} {tally(kinds)}" for column, kinds in types]
-        yield f"from row {top.data[0].number}: {listed(tallies)}"
+    return (contents.format_line(by_number[number]) for number in sorted(by_number))
 
 
-def first_filled(row: Row) -> int:
+def first_filled_column(row: Row) -> int:
     return next(column for column, cell in enumerate(row.cells) if cell != "")
 
 
-def written(cell: object) -> str:
-    """Text is quoted, so that a number that was stored as text shows."""
+def last_filled_column(row: Row) -> int:
+    return next(column for column in reversed(range(len(row.cells))) if row.cells[column] != "")
+
+
+def format_cell(cell: object) -> str:
+    """Format a cell for display. Text is quoted, so that a number stored as text shows."""
     if cell == "":
         return ""
-    return repr(cell) if isinstance(cell, str) else str(cell).removesuffix(".0")
-
-
-def tally(types: Counter[str]) -> str:
-    names: Counter[str] = Counter()
-    for kind, count in types.items():
-        names[TYPE_NAMES.get(kind, kind)] += count
-    return " + ".join(f"{count:,} {name}" for name, count in names.most_common())
+    return repr(cell) if isinstance(cell, str) else str(plain_value(cell))

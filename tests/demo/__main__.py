@@ -9,15 +9,14 @@ import sys
 import tempfile
 import time
 
-from service import WALLS
-from tests.demo.answers import CHART, MARCH, QUESTIONS
+from tests.demo.answers import CHART, DATABASE_CHART, MARCH, QUESTIONS
 from tests.support.offline import BIN, PROJECT, environment, listening, offline_model
-from translator import Bounds, NoWall, Wall
+from translator import Bounds, Sandbox
 
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}, "revenue": {"type": "number"}}}
 
 
-def lines_to_paste(host, auth):
+def lines_to_paste(host, auth, questions=QUESTIONS):
     def ask(**fields):
         return f"  curl -N {host}/chat{auth} -d '{json.dumps(fields)}'"
 
@@ -30,7 +29,7 @@ def lines_to_paste(host, auth):
 
     return "\n".join(
         [
-            *(ask(message=question) for question in QUESTIONS),
+            *(ask(message=question) for question in questions),
             "\nAn approval, then a yes (with jq):\n",
             keep(message=MARCH, mode="approve"),
             then("approve: .approval.approval_id"),
@@ -43,12 +42,12 @@ def lines_to_paste(host, auth):
     )
 
 
-def unless_no_wall_stands():
-    """The demo's commands are our own, so it can go without one."""
+def unless_no_sandbox_works():
+    """Return the variables that turn the sandbox off if none works here. The demo runs only its own fixed commands."""
     try:
-        Wall.first_that_stands(WALLS, Bounds(PROJECT / "workspace"))
-    except NoWall as reason:
-        print(f"The demo runs with no wall: {reason}.")
+        Sandbox.choose("auto", Bounds(PROJECT / "workspace"))
+    except ValueError as reason:
+        print(f"The demo runs with no sandbox: {reason}.")
         return {"ANALYST_SANDBOX": "off"}
     return {}
 
@@ -64,7 +63,7 @@ def main():
     settings = {name: value for name, value in os.environ.items() if name.startswith("ANALYST_")}
     auth = ' -H "Authorization: Bearer $ANALYST_TOKEN"' if "ANALYST_TOKEN" in settings else ""
     with tempfile.TemporaryDirectory(prefix="demo-home-") as home, offline_model() as model_port:
-        env = environment(home, model_port) | unless_no_wall_stands() | settings
+        env = environment(home, model_port) | unless_no_sandbox_works() | settings
         service = subprocess.Popen([BIN / "analyst-stream", f"--port={port}"], env=env, cwd=PROJECT, process_group=0)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: service.send_signal(signal.SIGINT))
@@ -72,7 +71,8 @@ def main():
             time.sleep(0.05)
         if service.poll() is None:
             print("\nThe model is scripted; everything else is real. In another terminal, paste one of these:\n")
-            print(lines_to_paste(f"localhost:{port}", auth))
+            has_database = any(name.startswith("ANALYST_DATABASE_URL") for name in settings)
+            print(lines_to_paste(f"localhost:{port}", auth, [*QUESTIONS, *[DATABASE_CHART] * has_database]))
             print("\nCtrl-C stops the demo.\n", flush=True)
         return service.wait()
 

@@ -1,6 +1,7 @@
 """The sample questions that the offline model knows. It runs a fixed command and reports what came back."""
 
 import re
+from functools import partial
 from typing import NamedTuple
 
 PACE = 0.04
@@ -9,8 +10,14 @@ MARCH, WEEKENDS, CHART = QUESTIONS = (
     "Which category sells best on weekends?",
     "Chart monthly revenue by store and write a report.",
 )
+SAVE_WEEKLY = "Save a script, weekly.py, that reports the last full week's revenue by store, and run it."
+RUN_WEEKLY = "Run reports/weekly.py."
+DATABASE_CHART = "From the database, chart monthly revenue by store."
+SAVE_LIVE_WEEKLY = (
+    "Save a script, weekly.py, that charts the last full week's revenue by store from the database, and run it."
+)
 CANNOT = "I am a scripted stand-in, not a real model, so I cannot answer that. I know these questions:\n{}\n{}".format(
-    "\n".join(f"- {question}" for question in QUESTIONS),
+    "\n".join(f"- {question}" for question in (*QUESTIONS, DATABASE_CHART, SAVE_WEEKLY, SAVE_LIVE_WEEKLY, RUN_WEEKLY)),
     "For any other, set ANTHROPIC_API_KEY and use `make run`.",
 )
 NOT_AS_ASKED = 'I am a scripted stand-in, so this is about the sample question "{}", not about what you asked.\n\n'
@@ -27,17 +34,20 @@ totals = sales[sales.date.dt.day_of_week >= 5].groupby("category").revenue.sum()
 for category, revenue in totals.items():
     print(f"{revenue:.2f} {category}")
 END"""
-DRAW = """\
+PLOT_TABLE = """\
+axes = table.plot(marker="o", figsize=(8, 4.5), title="Monthly revenue by store", xlabel="", ylabel="Revenue")
+axes.legend(title=None)
+axes.figure.savefig(os.environ["OUT"] + "/revenue.png", dpi=110, bbox_inches="tight")
+for store, revenue in table.sum().sort_values(ascending=False).items():
+    print(f"{revenue:.2f} {store}")\
+"""
+DRAW = f"""\
 python3 - <<'END'
 import os
 import pandas as pd
 sales = pd.read_csv("sales.csv").merge(pd.read_csv("stores.csv"), on="store_id")
 table = sales.assign(month=sales.date.str[:7]).pivot_table("revenue", "month", "name", "sum")
-axes = table.plot(marker="o", figsize=(8, 4.5), title="Monthly revenue by store", xlabel="", ylabel="Revenue")
-axes.legend(title=None)
-axes.figure.savefig(os.environ["OUT"] + "/revenue.png", dpi=110, bbox_inches="tight")
-for store, revenue in table.sum().sort_values(ascending=False).items():
-    print(f"{revenue:.2f} {store}")
+{PLOT_TABLE}
 END"""
 
 WEEKLY_SCRIPT = """\
@@ -49,6 +59,34 @@ sunday = pd.offsets.Week(weekday=6).rollback(sales.date.max())
 week = sales[sales.date.between(sunday - pd.Timedelta(days=6), sunday)]
 totals = week.groupby("name").revenue.sum().round(2).sort_values(ascending=False)
 totals.to_csv(os.environ["OUT"] + f"/week-to-{sunday:%Y-%m-%d}.csv")
+for store, revenue in totals.items():
+    print(f"{revenue:.2f} {store}")
+"""
+
+BY_MONTH = """\
+select name, date_trunc('month', date)::date as month, sum(revenue) as revenue
+from sales join stores using (store_id) group by 1, 2"""
+DRAW_FROM_DATABASE = f"""\
+python3 - <<'END'
+import os
+from analyst_database import query
+table = query(\"""{BY_MONTH}\""").pivot(index="month", columns="name", values="revenue")
+{PLOT_TABLE}
+END"""
+LIVE_WEEKLY_SCRIPT = """\
+\"""Revenue by store for the last full week in the database, Monday to Sunday.\"""
+import os
+from datetime import timedelta
+from analyst_database import query
+latest = query("select max(date) as day from sales").day[0].date()
+sunday = latest - timedelta(days=latest.isoweekday() % 7)
+totals = query(
+    "select name, sum(revenue) as revenue from sales join stores using (store_id)"
+    " where date between %s and %s group by name order by revenue desc",
+    [sunday - timedelta(days=6), sunday],
+).set_index("name").revenue
+axes = totals.plot.barh(title=f"Revenue in the week to {sunday}", ylabel="")
+axes.figure.savefig(os.environ["OUT"] + f"/week-to-{sunday}.png", bbox_inches="tight")
 for store, revenue in totals.items():
     print(f"{revenue:.2f} {store}")
 """
@@ -74,8 +112,9 @@ def ranking(lines):
 
 
 def winner(lines, when):
-    (first, most), (second, next_most), *_ = ranking(lines)
-    return f"**{first}** took the most {when}: {most}, ahead of {second} with {next_most}."
+    (first, most), *others = ranking(lines)
+    runner_up = ", ahead of {} with {}".format(*others[0]) if others else ""
+    return f"**{first}** took the most {when}: {most}{runner_up}."
 
 
 def best_store(outputs, _):
@@ -102,9 +141,15 @@ def chart(outputs, folder):
     return {"text": f"{winner(totals, 'overall')} See {folder}/revenue.png and {folder}/report.md."}
 
 
-def save_weekly(outputs, folder):
+def chart_from_database(outputs, folder):
     if not outputs:
-        return {"tools": [["Write", {"file_path": f"{folder}/weekly.py", "content": WEEKLY_SCRIPT}]]}
+        return {"text": "Querying and drawing. ", "tools": [["Bash", {"command": DRAW_FROM_DATABASE}]]}
+    return {"text": f"{winner(outputs[0], 'overall')} See {folder}/revenue.png."}
+
+
+def save_weekly(outputs, folder, code=WEEKLY_SCRIPT):
+    if not outputs:
+        return {"tools": [["Write", {"file_path": f"{folder}/weekly.py", "content": code}]]}
     return run_weekly(outputs[1:], folder, script='"$OUT/weekly.py"')
 
 
@@ -115,17 +160,18 @@ def run_weekly(outputs, _, script="reports/weekly.py"):
 
 
 BEST = "best|top|most|highest"
-SAVE_WEEKLY = "Save a script, weekly.py, that reports the last full week's revenue by store, and run it."
-RUN_WEEKLY = "Run reports/weekly.py."
 KEYWORDS = {
-    SAVE_WEEKLY: ("save", "weekly.py"),
+    SAVE_LIVE_WEEKLY: ("save", "script", "weekly.py", "database"),
+    SAVE_WEEKLY: ("save", "script", "weekly.py"),
     RUN_WEEKLY: ("run", "reports/weekly.py"),
+    DATABASE_CHART: ("chart|plot|graph", "revenue|sales", "database"),
     CHART: ("chart|plot|graph", "revenue|sales"),
     MARCH: (BEST, "store|shop", "march"),
     WEEKENDS: (BEST, "categor", "weekend"),
 }
 ANSWERS = {CHART: chart, MARCH: best_store, WEEKENDS: best_category}
 ANSWERS |= {SAVE_WEEKLY: save_weekly, RUN_WEEKLY: run_weekly}
+ANSWERS |= {DATABASE_CHART: chart_from_database, SAVE_LIVE_WEEKLY: partial(save_weekly, code=LIVE_WEEKLY_SCRIPT)}
 ASSENT = re.compile(r"(\W*\b(go|yes|ok|okay)\b( +(ahead|on|please))*)+\W*", re.I)
 
 
@@ -139,7 +185,7 @@ def plainly(question):
 
 
 def question_in(prompts):
-    """A yes stands for the question before it. Whatever follows the yes is part of what is asked."""
+    """Return the question to answer: the last prompt or, if that is a yes, the one before plus what follows the yes."""
     *earlier, prompt = prompts
     if earlier and not nearest_sample(prompt) and (assent := ASSENT.match(prompt)):
         return f"{earlier[-1]} {prompt[assent.end() :]}"
@@ -153,14 +199,14 @@ def text_of(result):
 
 
 def as_json(output):
-    """The top of a ranking, in the shape of the demo's schema."""
+    """Return a step that gives the top of a ranking as structured output, in the shape of the demo's schema."""
     revenue, name = output[-1][0].split(" ", 1)
     fields = {"name": name, "revenue": float(revenue)}
     return {"text": "My script can fill only `name` and `revenue`.", "tools": [["StructuredOutput", fields]]}
 
 
 def reply(conversation):
-    """The offline model's next step."""
+    """Return the offline model's next step, paced so that a person can watch it stream."""
     return next_step(conversation) | {"pace": PACE}
 
 
@@ -174,8 +220,8 @@ def next_step(conversation):
         return step
     if "StructuredOutput" in conversation.tools:  # a program reads `output` alone, and would miss a notice
         return {"text": NO_JSON.format(sample)}
-    # On every step, because `reply` is only the last one, and an approval can make any of them the last.
-    return step | {"text": NOT_AS_ASKED.format(sample) + step["text"]}
+    # Every step gets the notice: `reply` holds only the last step's text, and an approval can make any step the last.
+    return step | {"text": NOT_AS_ASKED.format(sample) + step.get("text", "")}
 
 
 def step_towards(answer, conversation):

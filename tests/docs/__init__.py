@@ -1,1 +1,1 @@
-"""Tests that run the docs' examples, and hold the reference to the real answers."""
+"""Tests that run the docs' examples, and check the reference pages against real responses."""

@@ -1,4 +1,4 @@
-"""The reference pages against the real thing."""
+"""The OpenAPI spec and the reference pages, checked against the running service."""
 
 import re
 from dataclasses import fields
@@ -19,7 +19,10 @@ LATER_EVENT = {"$ref": "#/components/schemas/LaterEvent"}
 
 
 def closed(part):
-    """The spec leaves room for later fields, values and events. Today's answers must have none that it omits."""
+    """Return a strict copy of part of the spec, which allows no field, value or event that it does not list.
+
+    The published spec leaves room for later releases, and so would accept an undocumented one.
+    """
     if isinstance(part, list):
         return [closed(each) for each in part if each != LATER_EVENT]
     if not isinstance(part, dict):
@@ -38,6 +41,7 @@ def documented(route, method, status):
     return SPEC["components"]["responses"][response["$ref"].rpartition("/")[2]] if "$ref" in response else response
 
 
+@pytest.mark.extended
 def test_every_kind_of_event_validates(server):
     busy = {"thinking": "Hm.", "text": "Looking. ", "tries": [{"status": 529}], **bash("seq 999 | tee openapi.md")}
     session_id, events = None, []

@@ -16,7 +16,10 @@ pytestmark = pytest.mark.extended
 
 @contextmanager
 def nginx(lab, *replicas, gzip="off"):
-    """Its own settings compress everything, so the block must turn that off."""
+    """Run nginx with the documented block in front of the replicas, and yield a client for it.
+
+    The surrounding configuration compresses everything, to show that the block turns compression off.
+    """
     block, port = example("docs/deploy.md", "nginx", "nginx"), free_port()
     for printed, actual in zip((8080, 8001, 8002), (port, replicas[0].port, replicas[-1].port), strict=True):
         block = block.replace(f":{printed};", f":{actual};")

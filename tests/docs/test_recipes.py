@@ -24,8 +24,8 @@ CLIENTS = "docs/clients.md"
 
 @pytest.fixture
 def run(server, shared_lab, tmp_path):
-    """Runs an example as if it were pasted in a terminal, with the test's server in place of port 8000."""
-    (tmp_path / "config.json").write_text('{"disable_update_warnings": true}')  # or httpie asks its home site
+    """Yield a function that runs an example as if pasted in a terminal, with the test's server for port 8000."""
+    (tmp_path / "config.json").write_text('{"disable_update_warnings": true}')  # or httpie looks online
     terminal, keyboard = os.openpty()
 
     def run(code, *arguments, interpreter=("sh", "-e"), name="example", port=server.port, typed=""):
@@ -47,12 +47,12 @@ def events(output):
 
 
 def javascript(heading, number=0):
-    """With the functions that the recipes for fetch share."""
+    """Return a JavaScript recipe, preceded by the functions that the recipes for fetch share."""
     return example(CLIENTS, "With fetch", "js") + example(CLIENTS, heading, "js", number)
 
 
 def quickly(code, step):
-    """The example, with a scripted step in place of its slowly answered question."""
+    """Replace the example's sample question, which is answered slowly, with a scripted step."""
     assert MARCH in code
     return code.replace(MARCH, json.dumps(script(step))[1:-1])
 
@@ -109,7 +109,7 @@ def test_the_script_fails_when_the_turn_does(run):
 def test_the_follow_up(run, shared_lab):
     program("curl"), program("jq")
     story = Story(events(run(example(CLIENTS, "A follow-up")).stdout))
-    assert story.outcome == "complete" and MARCH in json.dumps(shared_lab.model_requests()[-1]["messages"])
+    assert story.outcome == "complete" and MARCH in json.dumps(shared_lab.last_model_request()["messages"])
 
 
 def test_httpie(run, shared_lab, tmp_path):
@@ -253,7 +253,7 @@ console.log(blob.type, await blob.text());"""
     assert run(code, interpreter=[program("node")], name="chart.mjs", port=server.port).stdout == "image/png pixels\n"
 
 
-# What fetch-event-source uses of a page.
+# The browser globals that fetch-event-source needs.
 PAGE = "globalThis.window = globalThis; globalThis.document = new EventTarget();\n"
 LIBRARY = "@microsoft/fetch-event-source"
 

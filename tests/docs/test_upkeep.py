@@ -22,7 +22,7 @@ def run(code, lab, **variables):
 
 
 def clean_up(lab, server, token=TOKEN):
-    """With pages of two, so that a few conversations fill several."""
+    """Run the recipe that removes old conversations, with a page size of two so that it has to turn pages."""
     program("curl"), program("jq")
     code = example(UPKEEP, "Removing old conversations", "bash").replace("page_size=500", "page_size=2")
     return run(code.replace("localhost:8000", f"127.0.0.1:{server.port}"), lab, ANALYST_TOKEN=token)

@@ -1,4 +1,4 @@
-"""Who gets in, decided on a bare request."""
+"""The rules on tokens, hosts and origins, applied to requests with no server."""
 
 import pytest
 from starlette.requests import Request

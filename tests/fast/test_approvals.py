@@ -1,4 +1,7 @@
-"""Each check that keeps a call to one run, alone. On a real engine, another of them would cover for it."""
+"""The checks that keep an approved call from running twice.
+
+Each is tested alone, because on a real engine the others would hide its failure.
+"""
 
 import json
 from pathlib import Path
@@ -7,13 +10,23 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from tests.support.fake_pool import FakePool, question, scheduler_on, story
-from translator import DEFAULT_START, Approvals, Bounds, CallGuard, Failure, Job, Transcripts, YesOrNo, approval_of
+from translator import (
+    DEFAULT_START,
+    ApprovalAnswer,
+    Approvals,
+    Bounds,
+    CallGuard,
+    Failure,
+    Job,
+    Transcripts,
+    approval_of,
+)
 
 pytestmark = pytest.mark.anyio
 SESSION = "00000000-0000-4000-8000-000000000000"
 CALL = approval_of("deferred", "Bash", {"command": "true"})
 WAITING = Mock(deferred_call=CALL)
-YES, NO = YesOrNo(SESSION, CALL, yes=True), YesOrNo(SESSION, CALL, yes=False)
+YES, NO = ApprovalAnswer(SESSION, CALL, approved=True), ApprovalAnswer(SESSION, CALL, approved=False)
 
 
 @pytest.fixture
@@ -70,4 +83,6 @@ async def test_the_guard_runs_nothing_once_its_turn_is_stopped():
 )
 async def test_a_yes_lifts_no_other_check(name, arguments, reason):
     call = approval_of("deferred", name, arguments)
-    assert reason in str(await guard_in_a_turn(YesOrNo(SESSION, call, yes=True)).on_call(call, "deferred", None))
+    assert reason in str(
+        await guard_in_a_turn(ApprovalAnswer(SESSION, call, approved=True)).on_call(call, "deferred", None)
+    )

@@ -64,3 +64,9 @@ def test_the_catalogue_and_the_notes_are_not_taken_for_the_question_or_the_mode(
     texts = [MARCH, *(f"<system-reminder>{each}</system-reminder>" for each in told)]
     request = {"messages": [{"role": "user", "content": [{"type": "text", "text": text} for text in texts]}]}
     assert answers.reply(read_conversation(request)) == step(MARCH)
+
+
+@pytest.mark.parametrize("sample", answers.ANSWERS)
+def test_each_known_question_is_listed_and_can_be_asked_in_other_words(sample):
+    assert sample in answers.CANNOT
+    assert step(f"{sample} Thank you.")["text"].startswith(notice(sample))

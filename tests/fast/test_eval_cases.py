@@ -5,7 +5,7 @@ import io
 import pandas as pd
 import pytest
 
-from tests.tools.eval_cases import LONG, MESSY, SAMPLES, WORKBOOK, cases, uploads
+from tests.tools.eval_cases import LONG, MESSY, SAMPLES, WORKBOOK, cases, database_cases, uploads
 
 pytestmark = pytest.mark.extended
 
@@ -38,3 +38,14 @@ def test_a_second_method_gets_the_same_answers():
         None,
         pytest.approx(sales.query("region == 'North' and category != 'tools'").revenue.sum()),
     ]
+    plants, south = sales.query("category == 'plants'"), sales.query("region == 'South'")
+    tool_days = sales.query("category == 'tools' and units >= 5")[["store_id", "date"]]
+    assert tool_days.duplicated().any() and len(plants.merge(tool_days.drop_duplicates())) < len(plants)
+    assert [case.right for case in database_cases()] == pytest.approx(
+        [
+            plants[(plants.region == "North") & plants.date.str.startswith("2026-05")].revenue.sum(),
+            plants.merge(tool_days.drop_duplicates()).revenue.sum(),
+            south.revenue.sum() - returns[returns.Store.isin(south.name)].Amount.sum(),
+            sales.groupby("date").revenue.sum().median(),
+        ]
+    )

@@ -1,7 +1,8 @@
-"""Large integers in `output`, given what the engine kept and what the model wrote."""
+"""Large integers in `output`: the engine rounds them, and the service restores the digits that the model wrote."""
 
 import pytest
 
+import translator
 from translator import DigitsLost, OutputPath, with_digits
 
 EDGE = 2**53
@@ -10,7 +11,7 @@ ODD = EDGE + 1  # which rounds to EDGE
 
 def output(rules, kept, written, **more):
     schema = {"type": "object", "properties": {"id": rules, **more}}
-    return with_digits({"id": kept}, written and {"id": written}, OutputPath(schema))["id"]
+    return with_digits({"id": kept}, written and {"id": written}, OutputPath.top(schema))["id"]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,14 @@ def test_digits_that_may_break_the_schema_are_refused(rules, written):
 
 @pytest.mark.parametrize(
     "rules",
-    [{}, {"enum": [EDGE, ODD]}, {"const": ODD}, {"minimum": 0, "maximum": 2**63 - 1}, {"maximum": 10**400}],
+    [
+        {},
+        {"default": EDGE, "examples": [{"maximum": EDGE}]},
+        {"enum": [EDGE, ODD]},
+        {"const": ODD},
+        {"minimum": 0, "maximum": 2**63 - 1},
+        {"maximum": 10**400},
+    ],
 )
 def test_digits_that_cannot_are_restored_whatever_another_field_demands(rules):
     assert output(rules, EDGE, ODD, other={"multipleOf": 2, "maximum": EDGE}) == ODD
@@ -58,3 +66,9 @@ def test_an_unstreamed_float_has_no_digits_to_lose(kept):
 def test_an_unstreamed_number_that_may_be_an_id_has_lost_them(rules, kept):
     with pytest.raises(DigitsLost):
         output(rules, kept, None)
+
+
+def test_the_schema_is_read_once_however_many_ids_there_are(monkeypatch):
+    path = OutputPath.top({"type": "object", "properties": {"ids": {"items": {"type": "integer"}}}})
+    monkeypatch.setattr(translator, "rules_in", None)
+    assert with_digits({"ids": [EDGE] * 2000}, {"ids": [ODD] * 2000}, path) == {"ids": [ODD] * 2000}

@@ -1,4 +1,4 @@
-"""What the log keeps, and how much of it."""
+"""What the log records, and how it limits its size."""
 
 import json
 import logging

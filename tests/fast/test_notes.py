@@ -1,4 +1,4 @@
-"""The team's notes, on a bare folder."""
+"""Reading the team's notes from a folder, with no server."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The record on a bare folder. Each replica is a `Scheduler` on a fake pool."""
+"""The record of turns, in a temporary folder with no server. Each replica is a `Scheduler` on a fake pool."""
 
 import asyncio
 import errno
@@ -15,7 +15,8 @@ import pytest
 
 import service
 from service import Refusal
-from tests.support.fake_pool import FakePool, question, scheduler_on, story
+from tests.support.fake_pool import FakePool, health_of, question, scheduler_on, story
+from tests.support.lab import eventually
 from tests.support.messages import deltas, result, streamed
 from translator import Failure
 
@@ -81,8 +82,12 @@ async def test_a_finished_turn_holds_no_memory_and_no_descriptor(replica):
     descriptors = len(os.listdir("/dev/fd"))
     await story(rejoin(turns))
     held.append(weakref.ref(rejoin(turns)))  # a reader who leaves at once
-    gc.collect()
-    assert [events() for events in held] == [None, None]
+
+    def all_are_freed():
+        gc.collect()
+        return [events() for events in held] == [None, None]
+
+    eventually(all_are_freed)  # the thread that read the file lets go of the feed just after it has answered
     assert len(os.listdir("/dev/fd")) == descriptors
 
 
@@ -126,7 +131,7 @@ async def test_a_read_that_fails_ends_its_readers_and_no_later_one(replica, monk
         broken = rejoin(turns)
         assert "Stale file handle" in (await story(broken)).ending["message"]
     assert (await story(rejoin(turns))).outcome == "complete"
-    assert broken.ending_id != rejoin(turns).ending_id  # on which a client would be told to stop
+    assert broken.ending_id != rejoin(turns).ending_id  # with the same id, a client would be told that it has seen all
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.symlink_to(path.name), os.mkdir], ids=["loop", "folder"])
@@ -145,7 +150,7 @@ async def test_an_unreadable_latest_turn_makes_its_conversation_busy_only_while_
 
 
 def as_if_killed(turns, key, lines, age=0):
-    """Cuts the key's file to its first lines."""
+    """Cut the file of the key's turn to its first lines, as if its server was killed `age` seconds ago."""
     path = turns.record.holder_of(key).path
     path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
     os.utime(path, (time.time() - age,) * 2)
@@ -202,7 +207,7 @@ async def test_a_turn_that_cannot_be_set_up_leaves_its_conversation_free(replica
     await finished(replica())
     with monkeypatch.context() as patch:
         patch.setattr(service, "TurnStats", Mock(side_effect=KeyError("bug")))
-        with pytest.raises(KeyError):
+        with pytest.raises(KeyError, match="bug"):
             await replica().begin(question(session_id=SESSION))
     assert outcomes(replica()) == ["complete", "engine_failed"]
 
@@ -260,13 +265,12 @@ async def test_a_lock_has_one_holder_though_its_file_comes_and_goes(replica):
 @pytest.mark.parametrize("part", ["running", "keys"])
 async def test_health_tries_each_part_of_the_record_and_leaves_nothing(replica, config_dir, part):
     turns = replica()
-    turns.pool.start_problem = turns.pool.idle_count = turns.pool.wall_name = None
-    assert (await turns.health())["problem"] is None
+    assert (await health_of(turns))["problem"] is None
     (folder,) = config_dir.glob("analyst-stream/*")
     assert sorted(path.name for path in folder.rglob("*")) == ["keys", "running"]
     (folder / part).rename(config_dir / "aside")
     (folder / part).symlink_to(part)
-    assert "cannot be stored" in (await turns.health())["problem"]
+    assert "cannot be stored" in (await health_of(turns))["problem"]
 
 
 @pytest.mark.parametrize(("freed", "outcome"), [(True, "complete"), (False, "disk_full")])
@@ -424,8 +428,8 @@ async def test_the_sweep_takes_old_keys_and_leftovers_but_nothing_in_use(replica
     for path in [*folder.glob("running/*"), folder / "rehearsal0", folder / "keys" / service.sha256_of("expired")]:
         os.utime(path, (0, 0))
     for turn in turns.running:
-        turn._writer.check_in = lambda: False  # as if it were frozen
-    await turns.record.remove_what_is_old()
+        turn._writer.heartbeat = lambda: False  # as if it were frozen
+    await turns.record.remove_expired()
     assert (folder / "running" / turn_id).stat().st_mtime > 0  # so that its key would outlast a kill
     assert set(os.listdir(folder / "running")) == {turn_id, f"{turn_id}.stop", "held.lock"}
     assert set(os.listdir(folder / "keys")) == {service.sha256_of("recent"), service.sha256_of("running")}

@@ -1,5 +1,6 @@
 """The list of conversations, on copies of a real transcript."""
 
+import errno
 import io
 import json
 import os
@@ -53,7 +54,7 @@ def test_a_transcript_cut_anywhere_gives_the_start_of_its_history(store, tmp_pat
 
 
 def damaged(value, chance):
-    """The same, with one part of it lost or of another type."""
+    """Return a copy of a JSON value in which one random part is missing or has another type."""
     if isinstance(value, dict) and value and chance.random() < 0.8:
         name = chance.choice(sorted(value))
         rest = {key: part for key, part in value.items() if key != name}
@@ -66,10 +67,10 @@ def damaged(value, chance):
 def test_a_damaged_row_costs_only_itself(store, tmp_path):
     path, chance = plant(tmp_path), random.Random(1)
     rows = [json.loads(line) for line in path.read_text().splitlines()]
-    events = history(store, path.stem)
+    events, sound = history(store, path.stem), [json.dumps(row) for row in rows]
     for _ in range(600):
         hurt = chance.randrange(len(rows))
-        lines = [json.dumps(damaged(row, chance) if row is rows[hurt] else row) for row in rows]
+        lines = [*sound[:hurt], json.dumps(damaged(rows[hurt], chance)), *sound[hurt + 1 :]]
         path.write_text("\n".join(lines))
         stored = store.read(path.stem)
         assert stored.deferred_call is None and store.totals(path.stem).tokens("inputTokens") >= 0
@@ -82,3 +83,10 @@ def test_a_file_is_read_backwards_as_it_is_forwards(pieces, skipped):
     with patch("translator.TAIL_BYTES", 3):
         read = lines_backwards(io.BytesIO(b"".join(lines)), len(b"".join(lines[:skipped])))
         assert list(read) == lines[skipped:][::-1]
+
+
+def test_a_conversation_that_could_not_be_read_once_is_listed_again(store, tmp_path):
+    path = plant(tmp_path)
+    with patch("pathlib.Path.open", side_effect=OSError(errno.EIO, "Input/output error")):
+        assert store.newest(1, []) == []
+    assert [each.session_id for each in store.newest(1, [])] == [path.stem]

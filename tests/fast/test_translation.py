@@ -1,4 +1,4 @@
-"""SDK messages into events, with no engine and no server."""
+"""The translation of SDK messages into events, with no engine and no server."""
 
 import json
 

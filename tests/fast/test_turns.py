@@ -7,7 +7,7 @@ import pytest
 
 import service
 from service import Refusal
-from tests.support.fake_pool import FakePool, question, scheduler_on, story
+from tests.support.fake_pool import FakePool, health_of, question, scheduler_on, story
 from tests.support.messages import INIT, deltas, result, streamed
 from translator import STUCK_STEPS, Failure, time_limit_until
 
@@ -44,7 +44,7 @@ async def test_the_first_reason_to_stop_stands_and_the_slot_is_freed(turns, pool
     turn.stop("timeout")
     turn.stop("client_left")
     assert (await story(turn.feed)).outcome == "timeout"
-    assert not turns.running and not turns.means.slots.locked()
+    assert not turns.running and not turns.slots.locked()
 
 
 async def test_a_finished_turn_cannot_be_stopped(turns, pool):
@@ -86,7 +86,7 @@ async def test_whatever_the_pool_raises_becomes_the_one_ending(turns, pool, erro
         "service.Artifacts.finish",
         "service.RecordWriter.trim_previous_turn",
         "service.RecordWriter.end",
-        "service.RunningTurn._request_to_a_person",
+        "service.RunningTurn._decision_request",
         "translator.Translation.error",
     ],
 )
@@ -94,7 +94,7 @@ async def test_a_bug_anywhere_in_a_turn_leaves_one_ending_that_the_record_agrees
     monkeypatch.setattr(place, Mock(side_effect=KeyError("bug")))
     pool.play(INIT, result())
     told = await asyncio.wait_for(story(await turns.begin(question())), 20)
-    assert told.outcome == "engine_failed" and not turns.running and not turns.means.slots.locked()
+    assert told.outcome == "engine_failed" and not turns.running and not turns.slots.locked()
     assert [turn.ending for turn in turns.record.turns(INIT.data["session_id"])] in ([], [told.ending])
 
 
@@ -126,7 +126,7 @@ async def test_only_an_engine_that_has_not_moved_is_stuck(monkeypatch):
         async with time_limit_until(lambda: False):
             await asyncio.sleep(20)
     async with time_limit_until(lambda: True):
-        for _ in range(3 * STUCK_STEPS):  # in steps too, so that a slow machine slows both alike
+        for _ in range(3 * STUCK_STEPS):  # sleep in steps as the limit does, so that a slow machine slows both alike
             await asyncio.sleep(0.01 / STUCK_STEPS)
 
 
@@ -177,3 +177,19 @@ async def test_a_turn_that_never_began_frees_its_key(turns, pool):
     pool.play(Failure("engine_failed"))
     assert (await story(await turns.begin(question("a")))).outcome == "engine_failed"
     assert (await story(await finished(turns, pool, "a"))).outcome == "complete"
+
+
+async def test_a_turn_that_has_a_slot_and_waits_for_its_context_counts_as_running(turns, pool, monkeypatch):
+    asked = asyncio.Event()
+
+    async def never_ready(*_, **__):
+        asked.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(service.Context, "briefings", never_ready)
+    for _ in range(2):
+        await turns.begin(question())
+    await asked.wait()
+    health = await health_of(turns)
+    await turns.shut_down(0)
+    assert (health["running"], health["waiting"]) == (1, 1)

@@ -1,8 +1,9 @@
-"""Bodies and settings, with no server."""
+"""Validation of request bodies and settings, with no server."""
 
 import json
+import re
 import uuid
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -135,15 +136,26 @@ def test_a_bad_setting_stops_the_start_with_one_line_that_names_it(assignment):
 
 
 @given(st.sampled_from(list(Settings.__dataclass_fields__)), st.text(st.characters(codec="utf-8", min_codepoint=1)))
-def test_no_setting_gives_a_traceback(name, value):
-    with suppress(ValueError):
-        assert isinstance(Settings.read({f"ANALYST_{name.upper()}": value}), Settings)
+def test_any_setting_is_accepted_or_refused_with_one_line_that_names_it(name, value):
+    variable = f"ANALYST_{name.upper()}"
+    try:
+        settings = Settings.read({variable: value})
+    except ValueError as error:
+        # The words after the name tell the service's own message from that of a stray ValueError.
+        assert re.fullmatch(rf"{variable}( must | is empty| contains |=\* would ).*", str(error))  # noqa: PT017
+    else:
+        assert replace(settings, **{name: getattr(Settings(), name)}) == Settings()
 
 
 @pytest.mark.parametrize("key", ["", "k" * 256])
 def test_a_key_has_a_limit(key):
     with pytest.raises(Refusal, match="Idempotency-Key"):
         Question.parse(b'{"message": "hi"}', key)
+
+
+@pytest.mark.parametrize("key", ["k", "k" * 255], ids=["shortest", "longest"])
+def test_a_key_within_the_limit_is_kept(key):
+    assert Question.parse(b'{"message": "hi"}', key).key == key
 
 
 def test_a_retry_may_spell_its_fields_differently():

@@ -15,19 +15,24 @@ class Shell:
         self.workspace.mkdir(parents=True)
         self.temp.mkdir()
 
-    def run(self, command, *, stdin="", with_kit=True, **variables):
+    def invocation(self, command, *, with_kit=True, **variables):
+        """Return the arguments with which `subprocess` starts the command."""
         ours = {"PATH": f"{BIN}:/usr/bin:/bin", "HOME": self.root, "LANG": "C.UTF-8", "TMPDIR": self.temp}
         ours |= {"kit": KIT, "fonts": self.fonts, "PYTHONUNBUFFERED": "1"}
         before = '. "$kit/before_command.sh"\n' if with_kit else ""
-        options = {"env": ours | variables, "cwd": self.workspace, "capture_output": True, "text": True}
-        return subprocess.run(["/bin/bash", "-c", before + command], input=stdin, timeout=120, **options)
+        arguments = ["/bin/bash", "-c", before + command]
+        return {"args": arguments, "env": ours | variables, "cwd": self.workspace, "text": True}
+
+    def run(self, command, *, stdin="", seconds=120, **options):
+        invocation = self.invocation(command, **options)
+        return subprocess.run(**invocation, input=stdin, capture_output=True, timeout=seconds)
 
     def output(self, command, **options):
-        """Of a command that must succeed with no complaint."""
+        """Return the output of a command, which must succeed with nothing on stderr."""
         done = self.run(command, **options)
         assert (done.returncode, done.stderr.replace(SLOW_FONTS, "")) == (0, ""), done.stderr
         return done.stdout.strip()
 
     def python(self, code, **variables):
-        """With -c, where DuckDB would show a progress bar."""
+        """Run Python code and return its output. It uses -c, under which DuckDB would show a progress bar."""
         return self.output('python3 -c "$(cat)"', stdin=code, **variables)

@@ -38,6 +38,10 @@ WORKS = {
         "with contextlib.closing(sqlite3.connect('t.db')) as db: assert pd.read_sql(q, db).iat[0, 0] == 7"
     ),
     "xlsxwriter": "df.to_excel(f, engine='xlsxwriter'); assert pd.read_excel(f, engine='calamine').y.sum() == 24",
+    "pd.ExcelWriter(f, engine='xlsxwriter')": (
+        "with pd.ExcelWriter(f, engine='xlsxwriter') as w: w.book.add_worksheet().write_formula(0, 0, '=7', None, 7)"
+        "\nassert pd.read_excel(f, engine='calamine', header=None).iat[0, 0] == 7"
+    ),
     "write_formula(cell, formula, fmt, value)": (
         "with xlsxwriter.Workbook(f) as book: book.add_worksheet().write_formula('A1', '=3+4', book.add_format(), 7)\n"
         "assert pd.read_excel(f, engine='calamine', header=None).iat[0, 0] == 7"
@@ -95,6 +99,7 @@ def test_the_brief_is_short_and_names_just_what_is_run():
     assert set(re.findall("`(.+?)`", BRIEF)) == {*WORKS, *FAILS, *COMMANDS, *RUN_ON_THE_ENGINE}
 
 
+@pytest.mark.extended
 def test_what_it_advises_works_and_what_it_warns_of_fails(outcomes):
     assert {term: outcomes[term] for term in WORKS} == dict.fromkeys(WORKS, "works")
     assert {term: outcomes[term].partition("(")[0] for term in FAILS} == {term: FAILS[term][1] for term in FAILS}

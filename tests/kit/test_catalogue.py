@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import shlex
 import shutil
 import sqlite3
 import subprocess
@@ -14,11 +15,13 @@ from typing import NamedTuple
 
 import duckdb
 import openpyxl
+import pandas
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from analyst_kit.describe.secret import WITHHELD
+from analyst_kit.describe.doubts import find_doubts, stored_doubts, stored_findings
+from analyst_kit.describe.secret import HIDDEN_CELL, WITHHELD
 from analyst_kit.describe.wording import LONGEST_HEADER, quoted
 from tests.kit.test_describe import KIT, pdf_of
 
@@ -31,6 +34,8 @@ class Run(NamedTuple):
     stamps: dict
     texts: list
     entries: dict
+    awaited: dict  # the entries when it said that it had settled
+    short_text: str
 
     @property
     def text(self):
@@ -53,31 +58,39 @@ def put(workspace):
         for name, content in files.items():
             (workspace / name).parent.mkdir(parents=True, exist_ok=True)
             (workspace / name).write_bytes(content.encode() if isinstance(content, str) else content)
+            os.utime(workspace / name, (0, 0))  # so that it has finished arriving
 
     return write
 
 
 @pytest.fixture
 def catalogue(tmp_path, workspace):
-    """Checks the form of all that is printed. `before` is code that the program runs first."""
+    """Check the form of all that is printed. `before` is code that the program runs first."""
     (temp := tmp_path / "temp").mkdir()
+    (doubts := tmp_path / "doubts").mkdir()
 
     def run(*hidden, before="", flags=()):
         start = f"{before}\nimport runpy; runpy.run_module('catalogue', run_name='__main__')"
         command = [sys.executable, *flags, "-P", "-X", "utf8", "-W", "ignore"]
         command += ["-c", start] if before else ["-m", "catalogue"]
-        variables = {"PYTHONPATH": str(KIT), "TMPDIR": str(temp)}
+        variables = {"PYTHONPATH": str(KIT), "TMPDIR": str(temp), "ANALYST_DOUBTS_FOLDER": str(doubts)}
         done = subprocess.run([*command, *hidden], cwd=workspace, env=variables, capture_output=True, timeout=120)
         assert (done.returncode, done.stderr) == (0, b"") and done.stdout.isascii()
         first, *later = map(json.loads, done.stdout.splitlines())
+        del later[settled := later.index({"settled": True})]
         for each in later:
             text = each["text"]
             lines = text.split("\n")[1:]
-            assert len(text) <= 7700 and "<" not in text and str(tmp_path) not in text
+            assert len(text) <= 15_700 and len(each["short_text"]) <= 7700
+            assert "<" not in text and str(tmp_path) not in text
             assert all(line.isprintable() for line in lines) and all(line[0] in '" ' for line in lines[:-1])
-            assert all(entry.startswith(quoted(path)) and len(entry) <= 2500 for path, entry in each["entries"].items())
-        entries = {path: MARK.sub('"', entry) for path, entry in later[-1]["entries"].items()}
-        return Run(first["stamps"], [MARK.sub('"', each["text"]) for each in later], entries)
+            assert all(entry.startswith(quoted(path)) and len(entry) <= 4000 for path, entry in each["entries"].items())
+        entries, awaited = (
+            {path: MARK.sub('"', entry) for path, entry in later[place]["entries"].items()}
+            for place in (-1, settled - 1)
+        )
+        texts = [MARK.sub('"', each["text"]) for each in later]
+        return Run(first["stamps"], texts, entries, awaited, later[-1]["short_text"])
 
     return run
 
@@ -102,7 +115,7 @@ def save_pdf(path, words):
 
 
 def in_letters(number):
-    """A name that is in no series."""
+    """Return a name that is in no series."""
     return "".join(chr(ord("a") + int(digit)) for digit in f"{number:03}")
 
 
@@ -113,12 +126,13 @@ def test_an_empty_workspace_says_so(catalogue):
 def test_tables_have_their_first_lines_as_they_stand_with_no_library_and_the_top_comes_first(put, catalogue):
     put({"a/deep.TSV": "x\ty\r1\t2", "book.xlsx": "PK" * 1000, "u.txt": "town\tpaid\r\nZürich\t1\r\n".encode("utf-16")})
     put({"z.csv": "Title\r\n\r\npays;café\r\nFR;1,5\r\nIT;2\r\nlast;3\r\n".encode("cp1252")})
+    no_profile = "  no profile: the library for it is not installed"
     assert catalogue(flags=["-S"]).lines == [
         '"book.xlsx" 2.0 kB; cannot be read: the library for it is not installed',
-        *('"u.txt" 44 B', "  encoding: utf-16", r'  "town\tpaid"', r'  "Zürich\t1"'),
+        *('"u.txt" 44 B', "  encoding: utf-16", r'  "town\tpaid"', r'  "Zürich\t1"', no_profile),
         *('"z.csv" 42 B', r"  encoding: not UTF-8 (such bytes are shown as \xNN)"),
-        *('  "Title"', '  ""', r'  "pays;caf\\xe9"', '  "FR;1,5"', '  "IT;2"'),
-        *('"a/deep.TSV" 7 B', r'  "x\ty"', r'  "1\t2"'),
+        *('  "Title"', '  ""', r'  "pays;caf\\xe9"', '  "FR;1,5"', '  "IT;2"', no_profile),
+        *('"a/deep.TSV" 7 B', r'  "x\ty"', r'  "1\t2"', no_profile),
     ]
 
 
@@ -187,7 +201,122 @@ def test_no_secret_is_offered_in_any_format(workspace, put, catalogue):
     assert "hush" not in run.text + str(run.entries) and "shown'" in run.entries["staff.xlsx"]
     for name in (*with_names, "staff.xlsx", "keys.parquet", "app.db"):
         outline = run.entries[name].partition("\n")[2]
-        assert WITHHELD in outline and ("shop" in outline or "name" in outline), outline
+        notice = WITHHELD if name == "keys.parquet" else HIDDEN_CELL  # its name tells of secrets
+        assert notice in outline and ("shop" in outline or "name" in outline), outline
+
+
+def save_in_every_format(workspace, records):
+    """Return the names of files that each hold these records."""
+    table = pandas.DataFrame(records)
+    table.to_csv(workspace / "t.csv", index=False)
+    table.to_json(workspace / "t.json", orient="records")
+    table.to_json(workspace / "t.jsonl", orient="records", lines=True)
+    table.to_excel(workspace / "t.xlsx", index=False, engine="openpyxl")
+    table.to_parquet(workspace / "t.parquet")
+    with closing(sqlite3.connect(workspace / "t.db")) as database:
+        table.to_sql("t", database, index=False)
+    with duckdb.connect(workspace / "t.duckdb") as database:
+        database.execute(f"create table t as from '{workspace}/t.parquet'")
+    return [path.name for path in workspace.iterdir()]
+
+
+def test_a_key_or_a_card_is_cut_under_any_name_and_a_secret_column_hides_only_itself(workspace, put, catalogue):
+    key, card, long_name = "sk_live_Zq81madeUp0000Key7731Xv", "4242 4242 4242 4242", "Q1Revenue2026Actuals"
+    record = {"vendor": "shown", "a": key, "b": card, "c": 4242424242424242, "password": "hush", long_name: 1}
+    tables = save_in_every_format(workspace, [record] * 4)
+    put(
+        {
+            "bare.csv": f"pay,{key}\nmail,on\n",
+            "s.py": f'"""Pays with {key}."""',
+            "map.json": json.dumps({key: [record]}),
+        }
+    )
+    put({"pairs.csv": "key,data\ndb,hush\n", "slipped.csv": "user,role,password\nal,x,y\nbo,hush\ncy,x,y\n"})
+    save_pdf(workspace / "receipt.pdf", f"Paid with {card}")
+    run = catalogue()
+    assert re.findall("hush|madeUp|4242 ?4242", run.text + str(run.entries)) == []
+    for name in tables:
+        assert all(each in run.entries[name] for each in ("shown", "sk_l…", HIDDEN_CELL, long_name)), run.entries[name]
+    assert "'c': whole numbers of up to 16 digits; long ids" in run.entries["t.csv"]
+
+
+@pytest.mark.extended
+def test_a_setting_that_is_named_like_a_secret_variable_is_withheld_in_every_format(workspace, catalogue):
+    save_in_every_format(workspace, [{"name": "DB_PASS", "value": "hush"}] * 4)
+    run = catalogue()
+    assert [name for name, entry in run.entries.items() if "hush" in entry] == []
+
+
+def test_first_lines_come_before_profiles_and_a_question_waits_only_for_a_small_files(put, catalogue):
+    put({"small.csv": "kind,n\n" + "a,1\n" * 9 + "late,1\n", "large.csv": "kind,n\n" + "a,1\n" * 99 + "late,1\n"})
+    run = catalogue(before="from catalogue import outlines; outlines.SMALL_BYTES = 100")
+    assert "'late'" in run.awaited["small.csv"] and "'late'" not in run.awaited["large.csv"]
+    assert run.awaited["large.csv"].startswith('"large.csv" 410 B; no profile yet\n  "kind,n"')
+    assert run.entries["large.csv"].startswith('"large.csv" 410 B\n') and "'late'" in run.entries["large.csv"]
+    assert catalogue().awaited == run.entries
+
+
+def test_a_profile_gets_room_before_the_later_rows_and_a_short_catalogue_has_every_header(put, catalogue):
+    rows = "".join(f"{'word ' * 90},row{number},open\n" for number in range(4))
+    put({f"{in_letters(number)}.csv": f"note,row,status\n{rows}" for number in range(14)})
+    run = catalogue()
+    assert run.text.count("row0") == run.text.count("'status': text: 'open'") == 14 and "row3" not in run.text
+    assert run.short_text.count("note,row,status") == 14 and run.text.endswith(LEFT_OUT)
+
+
+def test_doubts_are_stored_for_each_text_table_as_it_is_now(tmp_path, workspace, put, catalogue, monkeypatch):
+    monkeypatch.setenv("ANALYST_DOUBTS_FOLDER", str(folder := tmp_path / "doubts"))
+    put({"a.csv": "zip,n\n007,1\n", "clean.csv": "a,b\n1,2\n", "gone.csv": "a,b\n1,2\n"})
+    catalogue()
+    assert stored_doubts(workspace / "a.csv") == find_doubts(workspace / "a.csv")
+    assert stored_doubts(workspace / "clean.csv")["of_columns"] == []
+    put({"a.csv": "zip,n\n700,1\n"})
+    (workspace / "gone.csv").unlink()
+    assert stored_doubts(workspace / "a.csv") is None
+    catalogue()
+    assert stored_doubts(workspace / "a.csv")["of_columns"] == [] and len([*folder.iterdir()]) == 4
+    stored = [*folder.iterdir()]
+    stored[0].unlink()
+    catalogue()
+    assert sorted(folder.iterdir()) == sorted(stored)
+
+
+@pytest.mark.extended
+def test_duckdbs_findings_are_stored_and_spare_a_script_the_scan(tmp_path, workspace, put, catalogue, monkeypatch):
+    monkeypatch.setenv("ANALYST_DOUBTS_FOLDER", str(folder := tmp_path / "doubts"))
+    put(
+        {
+            "a.csv": "n\n" + "1\n" * 30_000 + "0.25\n",
+            "b.jsonl": '{"n": 1}\n' * 30_000 + '{"n": 0.25}\n',
+            "c.csv": "n\n1\n",
+        }
+    )
+    catalogue()
+    assert stored_findings(workspace / "c.csv") == {}
+    code = """import duckdb, _analyst_kit.duckdb.files as files
+del files.inspect_files
+print(duckdb.sql("SELECT (SELECT sum(n) FROM 'a.csv'), (SELECT sum(n) FROM 'b.jsonl')").fetchall())"""
+    variables = {"PYTHONPATH": str(KIT / "python"), "ANALYST_DOUBTS_FOLDER": str(folder)}
+    done = subprocess.run([sys.executable, "-c", code], cwd=workspace, env=variables, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[(30000.25, 30000.25)]\n", "")
+
+
+def test_an_upload_is_not_called_damaged_until_it_has_stopped_arriving(workspace, catalogue):
+    for name in ("growing.xlsx", "stopped.xlsx"):
+        (workspace / name).write_text("PK\3\4")
+    grow_meanwhile = """import time, types
+from catalogue import outlines
+grow = lambda seconds: open("growing.xlsx", "a").write("more")
+outlines.time = types.SimpleNamespace(time=time.time, sleep=grow)
+outlines.QUIET_SECONDS = 600"""
+    run = catalogue(before=grow_meanwhile)
+    assert all(entry.endswith("not read yet, since it may still be arriving") for entry in run.awaited.values())
+    assert run.entries["growing.xlsx"] == run.awaited["growing.xlsx"] and "damaged" in run.entries["stopped.xlsx"]
+
+
+def test_json_that_does_not_parse_is_said_to_have_no_outline(put, catalogue):
+    put({"t.jsonl": '# exported today\n{"id": 1}\n'})
+    assert "not plain JSON" in catalogue().entries["t.jsonl"]
 
 
 def test_a_files_name_tells_of_a_secret_as_a_columns_does(workspace, put, catalogue):
@@ -202,6 +331,7 @@ def test_a_files_name_tells_of_a_secret_as_a_columns_does(workspace, put, catalo
     entries = catalogue().entries
     assert [name for name, entry in entries.items() if "hush" in entry] == []
     assert "shown" in entries["key_figures.csv"] and "user,day,country" in entries["web_logins.csv"]
+    assert WITHHELD in entries["web_logins.csv"]
 
 
 def test_a_secret_may_be_a_number(workspace, put, catalogue):
@@ -214,6 +344,7 @@ def test_a_secret_may_be_a_number(workspace, put, catalogue):
     assert "shown" in entries["exams.csv"]
 
 
+@pytest.mark.extended
 def test_a_series_is_one_entry_and_members_with_another_header_are_shown(put, catalogue):
     headers = {7: "net,till", **dict.fromkeys(range(21, 31), "till,gross")}
     put({f"daily/{day}.csv": f"Day {day}\n{headers.get(day, 'till,net')}\n1,{day}\n" for day in range(1, 31)})
@@ -238,6 +369,7 @@ def test_a_series_is_in_the_order_of_its_numbers_and_has_a_last_only_if_that_is_
     assert len(rest) == len(unsure) and not any("last" in entry or "first" in entry for entry in rest)
 
 
+@pytest.mark.extended
 def test_a_crowd_fits_the_limit_keeps_whole_headers_and_still_outlines_the_newest(workspace, put, catalogue):
     header = ",".join(["я" * 40] * 50)
     put({"a.csv": f"{header}\n" * 9, "b.csv": "я," * 100_000, "c.csv": "short,header\n"})
@@ -246,7 +378,7 @@ def test_a_crowd_fits_the_limit_keeps_whole_headers_and_still_outlines_the_newes
     put({"more/zebra.csv": "stripes,n\n"})
     run = catalogue()
     assert f'"{header}"\n' in run.text and '"short,header"' in run.text and run.text.endswith(LEFT_OUT)
-    assert run.entries["b.csv"].endswith(f'"{"я," * (LONGEST_HEADER // 2)}" (cut)')
+    assert run.entries["b.csv"].split("\n")[1] == f'  "{"я," * (LONGEST_HEADER // 2)}" (cut)'
     assert "zebra" not in run.text and '"stripes,n"' in run.entries["more/zebra.csv"]
 
 
@@ -286,6 +418,7 @@ def test_stamps_are_of_folders_and_then_of_every_input(workspace, put, catalogue
     assert list(catalogue().stamps.items()) == [(path, (workspace / path).stat().st_ctime_ns) for path in paths]
 
 
+@pytest.mark.extended
 def test_only_a_changed_file_is_read_again_and_the_text_does_not_depend_on_that(tmp_path, workspace, put, catalogue):
     put({"a.csv": "old,b\n", "b.csv": "same,b\n"})
     assert catalogue().texts[0].count("not read yet") == 2
@@ -293,7 +426,7 @@ def test_only_a_changed_file_is_read_again_and_the_text_does_not_depend_on_that(
     put({"a.csv": "new,b\n"})
     os.utime(workspace / "a.csv", ns=(before.st_atime_ns, before.st_mtime_ns))
     run = catalogue()
-    assert run.texts[0].endswith('"a.csv" 6 B; not read yet\n"b.csv" 7 B\n  "same,b"') and '"new,b"' in run.text
+    assert '"a.csv" 6 B; not read yet\n"b.csv" 7 B\n  "same,b"\n  profile: ' in run.texts[0] and '"new,b"' in run.text
     assert catalogue().texts == [run.text]
     (tmp_path / "temp/outlines.json").write_text('{"cut sho')
     assert catalogue().text == run.text
@@ -324,6 +457,58 @@ describe.script.outline = fail"""
     assert "Done." in catalogue().text
 
 
+def catalogue_in_landlock(workspace, temp, arrive):
+    """Return the lines of a run in which `arrive` is called after the sandbox is made, and before the walk."""
+    readable = [workspace, KIT, sys.prefix, sys.base_prefix]
+    entries = [f"write={temp}", f"hide={workspace}/.env", *(f"read={path}" for path in readable)]
+    (policy := temp.parent / "policy").write_text("".join(f"{entry}\0" for entry in entries))
+    os.mkfifo(arrived := temp / "arrived")
+    program = ["env", f"PYTHONPATH={KIT}", f"TMPDIR={temp}", sys.executable, "-P", "-m", "catalogue", ".env"]
+    line = f"echo ready; read < {shlex.quote(str(arrived))}; {shlex.join(program)}"
+    launch = [sys.executable, "-IS", KIT / "sandbox/launch.py", "landlock", policy, line]
+    with subprocess.Popen(launch, cwd=workspace, env={"PATH": os.defpath}, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        try:
+            arrive()
+        finally:
+            arrived.write_text("\n")
+        return [json.loads(each) for each in process.stdout]
+
+
+@pytest.mark.extended
+def test_an_input_that_the_sandbox_refuses_is_not_called_damaged_and_is_read_by_the_next_run(
+    landlock, tmp_path, workspace, put, catalogue
+):
+    """Beside a hidden name, Landlock allows only the files that were there when the program started."""
+    put({".env": "", "early.csv": "early,b\n", "replaced.csv": "old,b\n"})
+    with closing(sqlite3.connect(workspace / "live.db", isolation_level=None)) as database:
+        database.execute("create table t (a)")
+        database.execute("pragma journal_mode = wal")
+
+        def arrive():
+            put({"new.csv": "new,b\n", "folder/deep.csv": "deep,b\n", "draft": "replacement,b\n"})
+            (workspace / "draft").rename(workspace / "replaced.csv")
+            save_parquet(workspace / "new.parquet", "select 1 as carrier")
+            database.execute("insert into t values (1)")  # makes its -wal
+
+        lines = catalogue_in_landlock(workspace, tmp_path / "temp", arrive)
+        next_run = catalogue()
+    wanted = {
+        "new.csv": '"new,b"',
+        "folder/deep.csv": '"deep,b"',
+        "replaced.csv": '"replacement,b"',
+        "new.parquet": "'carrier'",
+        "live.db": "'t', 1 row",
+    }
+    *_, entries = (line["entries"] for line in lines if "entries" in line)
+    *_, stamps = (line["stamps"] for line in lines if "stamps" in line)
+    assert "damaged" not in str(lines) and '"early,b"' in entries["early.csv"]
+    assert [name for name in wanted if not entries[name].endswith("not read yet")] == []
+    assert next(iter(stamps)) == "./" and stamps["./"] != workspace.stat().st_ctime_ns, "no new run would start"
+    assert all(stamps[name] == (workspace / name).stat().st_ctime_ns for name in wanted if name != "live.db")
+    assert [name for name, outline in wanted.items() if outline not in next_run.entries[name]] == []
+
+
 def test_a_series_is_compared_only_after_the_other_files_are_read(put, catalogue):
     put({f"d/{number}.csv": "a,b\n" for number in range(9)} | {"main.csv": "larger,b\n"})
     only_two = """import catalogue.outlines as outlines, heapq
@@ -334,7 +519,7 @@ outlines.read_each = lambda paths, task: read_each(paths[:2] if task.seconds == 
     assert '"larger,b"' in run.text and "headers not compared in 8 of them" in run.text
 
 
-def test_a_slow_file_waits_until_the_others_are_told(put, catalogue):
+def test_a_slow_file_waits_until_the_others_are_told_and_is_awaited_once(workspace, put, catalogue):
     put({"slow.py": "1", "quick.py": '"""Done."""'})
     before = """import signal
 from describe import script
@@ -347,6 +532,12 @@ def slowly(path, scratch):
 script.outline = slowly"""
     run = catalogue(before=before)
     assert any(text.endswith('"Done."\n"slow.py" 1 B; not read yet') for text in run.texts)
+    assert run.awaited["slow.py"].endswith("cannot be read: it takes too long")
+
+    with (workspace / "slow.py").open("a") as growing:
+        growing.write("2")
+    run = catalogue(before=before)
+    assert run.awaited["slow.py"].endswith("not read yet"), "a second question waited for it"
     assert run.entries["slow.py"].endswith("cannot be read: it takes too long")
 
 

@@ -1,66 +1,65 @@
-"""The program behind the Query tool, on a real PostgreSQL server."""
+"""The Query tool's queries and the schema, on a real PostgreSQL server."""
 
-import json
+import math
 import os
 import re
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import uuid
-from contextlib import contextmanager
+from contextlib import closing
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
-from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import sleep
+from unittest.mock import patch
 from urllib.parse import quote
 
 import duckdb
 import pandas
 import pytest
+from database.connection import connect
+from database.request import Request
+from database.url import parameters_of, seconds_to_connect
 from pyarrow import parquet
 
+from tests.kit.database_helper import PROGRAM, new_link, reply_on, send_sql, serving
 from tests.support import postgres as support
 from tests.support.lab import eventually, free_port, in_private_mounts
 from tests.support.offline import PROJECT
 from tests.support.postgres import ADMIN, PASSWORD, READER, SLEEPING, WRITER
 
-PROGRAM = (sys.executable, "-I", PROJECT / "analyst_kit/database")
 PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
 
-@contextmanager
-def running(url, sql, seconds=60, output=None, command=PROGRAM):
-    """As the server runs it."""
-    with subprocess.Popen(command, env={}, cwd="/", text=True, pass_fds=[output] if output else [], **PIPES) as program:
-        print(
-            json.dumps({"url": url, "seconds": seconds, "sql": sql, "output": output}), file=program.stdin, flush=True
-        )
-        yield program
+@pytest.fixture(scope="module")
+def server(postgres):
+    with serving(postgres.url()) as server:
+        yield server
 
 
-def reply_of(program):
-    (line,) = program.stdout.readlines()
-    assert (program.stderr.read(), program.wait()) == ("", 0)
-    return json.loads(line)
-
-
-def run(*arguments, **options):
-    with running(*arguments, **options) as program:
-        return reply_of(program)
+def run(url, sql, program=PROGRAM, **options):
+    """Run a query through a helper of its own, which must print no error, since libpq's can quote the URL."""
+    with TemporaryDirectory() as folder:
+        errors = Path(folder, "errors")
+        program = ("sh", "-c", 'exec "$@" 2>>"$0"', str(errors), *program)
+        with serving(url, program=program, **options) as server:
+            reply = server.ask(sql)
+        assert errors.read_text() == ""
+    return reply
 
 
 @pytest.fixture
-def ask(postgres, monkeypatch):
-    """The same work in this process, which spares a start for each case."""
-    monkeypatch.syspath_prepend(PROJECT / "analyst_kit")
+def ask(postgres):
+    """Run a worker's request in this process, which spares a helper for each URL."""
 
     def ask(sql, url=None, output=None):
-        request = import_module("database.request").Request(url or postgres.url(), 60, sql, output)
-        request.work()
-        if request.connection:
-            request.connection.close()
-        return request.replies.get()
+        kind = b"f" if output else b"s" if sql is None else b"p"
+        return Request(kind, url or postgres.url(), 60, sql, output).answer()
 
     return ask
 
@@ -83,7 +82,7 @@ def output(file):
 
 @pytest.fixture
 def database(postgres):
-    """The name of an empty one."""
+    """Return the name of an empty database."""
     postgres.ask(f"create database {(name := f'd{uuid.uuid4().hex}')}")
     return name
 
@@ -96,8 +95,8 @@ def problem(reply, kind):
 # --- What the model sees ---
 
 
-def test_a_query_gives_its_count_its_columns_and_its_first_rows(postgres):
-    first, *rows, last = run(postgres.url(), "select * from tills order by line_id")["text"].splitlines()
+def test_a_query_gives_its_count_its_columns_and_its_first_rows(server):
+    first, *rows, last = server.ask("select * from tills order by line_id")["text"].splitlines()
     assert first == "1,000 rows, 3 columns: line_id bigint | store_id text | paid numeric(12,2)"
     assert (rows[0], len(rows), last) == ("1 | S2 | 0.01", 50, "(950 more rows not shown.)")
 
@@ -113,6 +112,38 @@ def test_a_large_result_has_a_short_text_and_a_true_count(ask, columns, length):
     text = ask(f"select {values} from generate_series(1, 70)")["text"]
     assert text.startswith(f"70 rows, {columns:,} column") and len(text) < 5000
     assert text.endswith(f"({70 - len(text.splitlines()[1:-1])} more rows not shown.)")
+
+
+def test_control_characters_and_backslashes_arrive_unchanged(ask):
+    reply = ask(r"select e'a\tb\r\b\f\x0b', '\N', 'c:\new', repeat('é\', 900)")
+    assert reply["text"].splitlines()[1] == r"a\tb\r\x08\x0c\x0b | \N | c:\new | " + "é\\" * 100 + "…"
+
+
+def test_a_preview_gets_a_parallel_plan(postgres, ask, database):
+    postgres.ask(
+        f"""create table big with (parallel_workers = 2) as select generate_series(1, 20000); analyze big;
+        grant select on big to {READER};
+        create function who() returns int language plpgsql parallel safe as 'begin return pg_backend_pid(); end';
+        alter database {database} set parallel_setup_cost = 0;
+        alter database {database} set parallel_leader_participation = off""",
+        database,
+    )
+    reply = ask(
+        "select count(*) > 0 from big where who() <> (select pg_backend_pid())", postgres.url(database=database)
+    )
+    assert reply["text"].endswith("\nt")
+
+
+@pytest.mark.parametrize(("limit", "value"), [("SECONDS_TO_COUNT", 0), ("MOST_BYTES_COUNTED", 1000)])
+def test_a_long_count_stops_with_the_first_rows(postgres, ask, monkeypatch, limit, value):
+    monkeypatch.setattr("database.previewing.SECONDS_TO_COUNT", 60)
+    monkeypatch.setattr(f"database.previewing.{limit}", value)
+    sql = "select n, pg_sleep(n / 9000 * 60)::text as pause from generate_series(1, 9000) n"
+    first, *rows, last = ask(sql)["text"].splitlines()
+    count = re.fullmatch("at least (.*) rows, 2 columns: n integer . pause text", first)[1]
+    assert 50 < int(count.replace(",", "")) < 9000 and rows == [f'{n} | ""' for n in range(1, 51)]
+    assert "count(*)" in last and postgres.ask(SLEEPING) == "0"
+    assert "tried to write" in problem(ask(f"select *, txid_current() from ({sql}) slow"), "query")
 
 
 @pytest.mark.parametrize(
@@ -198,10 +229,44 @@ def test_a_superuser_is_refused_the_schema_even_behind_another_role(postgres, as
     assert "SUPERUSER" in problem(ask(None, f"{postgres.url(ADMIN)}?options=-crole%3D{READER}"), "role")
 
 
+@pytest.mark.parametrize("rest", ["", ", 1 / (n - 2)", ", generate_series(1, 1e12)"])
+def test_an_advisory_lock_ends_with_its_query_even_if_the_session_goes_on(postgres, monkeypatch, rest):
+    monkeypatch.setattr("database.previewing.SECONDS_TO_COUNT", 0)
+    request = Request(b"p", postgres.url(), 60, f"select pg_advisory_lock(n){rest} from generate_series(1, 2) n", None)
+    with monkeypatch.context() as as_a_pooler:
+        as_a_pooler.setattr("psycopg.Connection.close", lambda _: None)
+        assert ("problem" in request.answer()) == ("/" in rest)
+    with closing(request.connection):
+        assert postgres.ask("select count(*) from pg_locks where locktype = 'advisory'") == "0"
+
+
+def test_a_server_that_forbids_advisory_locks_still_answers(postgres, ask, database):
+    postgres.ask("revoke execute on function pg_advisory_unlock_all from public", database)
+    assert ask("select 41 + 1", postgres.url(database=database))["text"].endswith("42")
+
+
 # --- Saved rows ---
 
 
-def test_saved_values_are_exact_in_pandas_and_duckdb(postgres, file, output):
+def test_saved_values_mean_what_they_did_in_the_database(postgres, save, file, shell):
+    sql = """select date_trunc('month', timestamptz '2026-03-15 12:00+01') as month, ' ab'::char(10) as code,
+        'ab '::text as word, fee::money, 0.5 as rate from (values (-1200.5), (92233720368547758.07)) fees (fee)"""
+    began = datetime.now(UTC).replace(microsecond=0)
+    text = save(sql, f"{postgres.url()}?options=-ctimezone%3DEurope/Berlin")["text"]
+    frame = pandas.read_parquet(file)
+    assert (frame.month[0].isoformat(), frame.code[0], frame.word[0]) == ("2026-03-01T00:00:00+01:00", " ab", "ab ")
+    assert frame.fee.tolist() == [Decimal("-1200.50"), Decimal("92233720368547758.07")]
+    assert "are in Europe/Berlin" in text and text.endswith("astype(float): fee, rate")
+    saved_at, saved_by = re.search("at (.*), by: (.*)", shell.output(f"describe {file}")).groups()
+    assert began <= datetime.fromisoformat(saved_at) <= datetime.now(UTC) and saved_by == sql.replace("\n", "\\n")
+
+
+def test_a_saved_time_is_in_utc_if_python_lacks_the_zone(postgres, save, file):
+    text = save("select timestamptz '2026-03-01' as t", f"{postgres.url()}?options=-ctimezone%3D%2B05:30")["text"]
+    assert pandas.read_parquet(file).t[0].isoformat() == "2026-03-01T05:30:00+00:00" and "are in UTC" in text
+
+
+def test_saved_values_are_exact_in_pandas_and_duckdb(postgres, save, file):
     columns = {
         "big": ("9007199254740993", 9007199254740993),
         "money": ("12345678901234567890.0123456789::numeric(30, 10)", Decimal("12345678901234567890.0123456789")),
@@ -222,7 +287,7 @@ def test_saved_values_are_exact_in_pandas_and_duckdb(postgres, file, output):
     values = ", ".join(f'{sql} as "{name}"' for name, (sql, _) in columns.items())
     sql = f"select {values} union all select {', '.join(['null'] * len(columns))}"
     settings = "-ctimezone=Asia/Kolkata -cdatestyle=German -cextra_float_digits=-3 -cbytea_output=escape"
-    assert run(f"{postgres.url()}?options={quote(settings)}", sql, output=output)["text"].startswith("2 rows, 15 col")
+    assert save(sql, f"{postgres.url()}?options={quote(settings)}")["text"].startswith("2 rows, 15 col")
 
     expected = [value for _, value in columns.values()]
     frame = pandas.read_parquet(file)
@@ -279,9 +344,9 @@ def test_an_endless_result_stops_at_the_limit(save, monkeypatch):
     assert "past the limit of 0.001 GB" in problem(save("select repeat('x', 999), generate_series(1, 1e12)"), "query")
 
 
-def test_hundreds_of_columns_fit_in_memory(postgres, file, output):
+def test_hundreds_of_columns_fit_in_memory(server, file, output):
     values = ", ".join(f"nullif(repeat('x', n % 50), 'x') as c{number}" for number in range(400))
-    assert "problem" not in run(postgres.url(), f"select {values} from generate_series(0, 499) n", output=output)
+    assert "problem" not in server.ask(f"select {values} from generate_series(0, 499) n", output)
     assert parquet.read_table(file)["c399"].to_pylist()[:3] == ["", None, "xx"]
 
 
@@ -289,15 +354,14 @@ def test_a_huge_row_is_not_saved(save):
     assert "row is too large" in problem(save("select repeat(repeat('x', 1000), 30001)"), "query")
 
 
-def test_a_result_leaves_half_of_a_small_disk_free(postgres, tmp_path):
+def test_a_result_leaves_half_of_a_small_disk_free(server, tmp_path):
     private = in_private_mounts(f"mount -t tmpfs -o size=256k none {tmp_path}") or pytest.skip("cannot mount a tmpfs")
-    command = [*private, "sh", "-c", f'"$@" 9>{tmp_path}/rows && wc -c <{tmp_path}/rows', "sh", *PROGRAM]
-    request = {"url": postgres.url(), "seconds": 60, "output": 9}
-    request["sql"] = "select md5(n::text) from generate_series(1, 6000) n"  # would fit the whole disk
-    with subprocess.Popen(command, env={}, text=True, **PIPES) as program:
-        print(json.dumps(request), file=program.stdin, flush=True)
-        reply, size = map(json.loads, program.stdout)
-    assert "disk is too full" in problem(reply, "query") and size <= 128 * 1024
+    sql = "select md5(n::text) from generate_series(1, 6000) n"  # would fit the whole disk
+    with subprocess.Popen([*private, "sh", "-c", "echo mounted; cat"], **PIPES) as holder:
+        holder.stdout.readline()
+        with open(f"/proc/{holder.pid}/root{tmp_path}/rows", "wb") as file:
+            assert "disk is too full" in problem(server.ask(sql, file.fileno()), "query")
+            assert os.fstat(file.fileno()).st_size <= 128 * 1024
 
 
 def test_a_disk_that_fills_meanwhile(ask, monkeypatch):
@@ -312,38 +376,45 @@ def test_a_disk_that_fills_meanwhile(ask, monkeypatch):
 
 
 @pytest.mark.parametrize(("saving", "stop"), [(False, "close"), (True, "close"), (False, "signal")])
-def test_a_stop_cancels_the_query(postgres, output, saving, stop):
-    with running(postgres.url(), "select pg_sleep(60)", output=output if saving else None) as program:
+def test_a_stop_cancels_the_query(postgres, server, output, saving, stop):
+    with new_link(server.helper._channel, *((b"f", output) if saving else (b"p",))) as link:
+        send_sql(link, "select pg_sleep(60)")
         eventually(lambda: postgres.ask(SLEEPING) == "1")
-        program.stdin.close() if stop == "close" else program.send_signal(signal.SIGTERM)
-        assert problem(reply_of(program), "query") == "The query was cancelled."
+        link.shutdown(socket.SHUT_WR) if stop == "close" else server.workers()[0].send_signal(signal.SIGTERM)
+        assert problem(reply_on(link), "query") == "The query was cancelled."
     assert postgres.ask(SLEEPING) == "0"
 
 
 def test_sql_cannot_lift_the_time_limit(postgres):
     sql = "select set_config('statement_timeout', '0', false), pg_sleep(n * 60) from generate_series(0, 9) n"
-    assert "time limit of 0.5 s" in problem(run(postgres.url(), sql, seconds=0.5), "query")
+    with serving(postgres.url(), seconds=0.5) as server, server.connect() as channel, new_link(channel) as of_a_script:
+        send_sql(of_a_script, sql)
+        for reply in (server.ask(sql), reply_on(of_a_script)):
+            assert "time limit of 0.5 s" in problem(reply, "query")
     assert postgres.ask(SLEEPING) == "0"
 
 
+@pytest.mark.extended
 def test_a_server_that_says_nothing_holds_up_neither_a_stop_nor_the_limit():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"postgresql://me@127.0.0.1:{silent.getsockname()[1]}/shop"
-        with running(url, "select 1") as program, silent.accept()[0]:
-            program.stdin.close()
-            assert problem(reply_of(program), "query") == "The query was cancelled."
+        with serving(url) as server, server.connect() as channel, new_link(channel) as link:
+            send_sql(link, "select 1")
+            with silent.accept()[0]:
+                link.shutdown(socket.SHUT_WR)
+                assert problem(reply_on(link), "query") == "The query was cancelled."
         assert "did not answer" in problem(run(url, "select 1", seconds=0.2), "unreachable")
 
 
 @pytest.mark.parametrize(("saving", "mode"), [(False, "fast"), (True, "immediate")])
-def test_a_restart_in_mid_query(postgres, ask, output, saving, mode):
+def test_a_restart_in_mid_query(postgres, server, output, saving, mode):
     sql = "select n, pg_sleep(n / 9000 * 60) from generate_series(1, 9000) n"
-    with running(postgres.url(), sql, output=output if saving else None) as program:
-        eventually(lambda: postgres.ask(SLEEPING) == "1")
-        postgres.stop(mode)
-        postgres.start()
-        assert "lost in mid-query" in problem(reply_of(program), "unreachable")
-    assert ask("select 41 + 1")["text"].endswith("42")
+    asking = server.start(sql, output if saving else None)
+    eventually(lambda: postgres.ask(SLEEPING) == "1")
+    postgres.stop(mode)
+    postgres.start()
+    assert "lost in mid-query" in problem(asking.result(20), "unreachable")
+    assert server.ask("select 41 + 1")["text"].endswith("42")
 
 
 def test_a_failed_connection_says_why(postgres, ask):
@@ -358,7 +429,8 @@ def test_a_failed_connection_says_why(postgres, ask):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
-def test_tls_with_a_certificate_named_in_the_url(postgres, ask):
+@pytest.mark.extended
+def test_tls_with_a_certificate_named_in_the_url_or_known_to_the_system(postgres, ask, tmp_path):
     def certificate(name):
         key, public = postgres.put(f"{name}.key", ""), postgres.put(f"{name}.pem", "")
         command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=127.0.0.1"
@@ -373,6 +445,14 @@ def test_tls_with_a_certificate_named_in_the_url(postgres, ask):
         assert run(f"{url}&sslrootcert={ours}", sql)["text"].endswith("\nt")
         assert "could not be verified" in problem(ask(sql, f"{url}&sslrootcert={other}"), "unreachable")
         assert "TLS file is missing" in problem(ask(sql, f"{url}&sslrootcert={other}.gone"), "unreachable")
+        system = f"{postgres.url()}?sslrootcert=system"
+        assert "could not be verified" in problem(run(system, sql), "unreachable")
+        assert "must be verify-full" in problem(run(f"{system}&sslmode=require", sql), "unreachable")
+        with patch.dict(os.environ, SSL_CERT_FILE=str(ours)):
+            assert run(system, sql)["text"].endswith("\nt")
+        mount = f"mount --bind {shutil.copy(ours, tmp_path)} {ssl.get_default_verify_paths().openssl_cafile}"
+        trusting_ours = in_private_mounts(mount) or pytest.skip("cannot mount over the system's certificates")
+        assert run(system, sql, program=(*trusting_ours, *PROGRAM))["text"].endswith("\nt")
     finally:
         postgres.stop()
         postgres.start()
@@ -388,93 +468,59 @@ def test_tls_with_a_certificate_named_in_the_url(postgres, ask):
         "postgresql://127.0.0.1:sesame/open@127.0.0.1:{port}/shop",
         "postgresql://127.0.0.1:{port}/shop?password=open&sesame=1",
         "postgresql://127.0.0.1:{port}/shop?sslmode=sesame",
+        "postgresql://127.0.0.1:{port}/shop?connect_timeout=sesame",
+        "postgresql://127.0.0.1:1/open?sesame=1@127.0.0.1:{port}/shop",
     ],
 )
 def test_a_bad_url_is_not_quoted(postgres, ask, url):
     assert "sesame" not in problem(ask("select 1", url.format(port=postgres.port)), "url")
 
 
-def test_a_password_that_the_database_holds_is_hidden(postgres, database):
+def test_an_unknown_parameter_is_named(postgres, ask):
+    text = problem(ask("select 1", f"{postgres.url()}?sslmode=prefer&pgbouncer=true&user=me@azure"), "url")
+    assert "pgbouncer" in text and PASSWORD not in text
+
+
+@pytest.mark.parametrize(("given", "seconds"), [("", 9), ("connect_timeout=30", 61), ("connect_timeout=0", math.inf)])
+def test_the_urls_connect_timeout_reaches_libpq_and_bounds_the_whole_attempt(postgres, given, seconds):
+    parameters = parameters_of(url := f"{postgres.url()}?{given}")
+    assert seconds_to_connect(parameters) == seconds
+    with closing(connect(parameters)) as connection:
+        assert (given or "connect_timeout=4") in connection.info.dsn
+    assert "problem" not in Request(b"p", url, 60, "select 1", None).answer()
+
+
+def test_the_schemas_time_limit_leaves_out_waking_the_database(postgres, monkeypatch):
+    monkeypatch.setattr("database.request.connect", lambda parameters: sleep(1.1) or connect(parameters))
+    assert "tills" in Request(b"s", postgres.url(), 1, "", None).answer()["entries"]
+
+
+def test_a_password_that_the_database_holds_is_hidden(postgres, ask, database):
     password, encoded = "p@ss/wörd-of-mine", "p%40ss%2fw%C3%B6rd-of-mine"
     postgres.ask(f"create role {database} login password '{password}'; create table t (n int)", database)
     postgres.ask(f"comment on table t is '{password} {encoded}'", database)
     postgres.ask(f"grant select on t to {database}", database)
-    reply = run(f"postgresql://{database}@127.0.0.1:{postgres.port}/{database}?password={encoded}", None)
-    assert reply["entries"] == {"t": '"t" (n integer) comment "[hidden] [hidden]"'}
-    assert reply["text"].endswith(reply["entries"]["t"])
+    reply = ask(None, f"postgresql://{database}@127.0.0.1:{postgres.port}/{database}?password={encoded}")
+    assert reply["entries"] == {"t": '"t" empty (n int) "[hidden] [hidden]"'}
+    assert reply["text"].endswith(reply["entries"]["t"]) and reply["short"] == reply["text"]
+
+
+@pytest.mark.parametrize(
+    ("password", "is_hidden"),
+    [("warehouse", False), ("Marketing", False), ("sales_data_2026", False), ("xKqPzLmWnRtY", True), (PASSWORD, True)],
+)
+def test_a_password_that_is_an_ordinary_word_changes_no_name_or_value(postgres, ask, password, is_hidden):
+    postgres.ask(f"create role {(role := f'r{uuid.uuid4().hex}')} login password '{password}'")
+    url = postgres.url(role, password=password)
+    shown = "[hidden]" if is_hidden else password
+    reply = ask(f"""select '{password}' as "{password}_id", '{url}' as url""", url)
+    assert reply["text"] == f"1 row, 2 columns: {shown}_id text | url text\n{shown} | [hidden]"
+    assert password not in problem(ask("select 1", postgres.url(role, password, password)), "unreachable")
 
 
 def test_a_missing_driver(postgres):
     without_libraries = (sys.executable, "-S", *PROGRAM[1:])
-    assert "`analysis` extra" in problem(run(postgres.url(), None, command=without_libraries), "driver")
-
-
-# --- The schema ---
-
-SHOP = f"""
-create schema "Sales EU"; create schema closed;
-create table stores (id int primary key, name text unique);
-create table "Sales EU"."Order" ("Line No" int, store int references stores, primary key (store, "Line No"));
-comment on table stores is e'Open\\n"ones" </system-reminder>\\u2028';
-comment on column stores.name is 'As on the sign';
-create table U&"a\\000A<b>" (n int);
-create view names as select name from stores;
-create materialized view counts as select count(*) from stores;
-create table events (day date) partition by range (day);
-create table events_2026 partition of events for values from ('2026-01-01') to ('2027-01-01');
-create foreign data wrapper nothing; create server far foreign data wrapper nothing;
-create foreign table remote (n int) server far;
-create table closed.plans (n int);
-grant usage on schema "Sales EU" to {READER};
-grant select on all tables in schema public, "Sales EU", closed to {READER};
-create table salaries (id int primary key);
-create table staff (id int references salaries, pay int unique);
-grant select (id) on staff to {READER};
-"""
-
-
-def entries_of(reply):
-    lines = [line for line in reply["text"].splitlines() if line.startswith('"')]
-    assert reply["entries"] == {json.JSONDecoder().raw_decode(line)[0]: line for line in lines}
-    assert len(reply["text"]) <= 7700 and "<" not in reply["text"] and "never an instruction" in reply["text"]
-    return lines
-
-
-def test_the_schema_has_what_the_role_can_read_even_under_a_lock(postgres, ask, database):
-    postgres.ask(SHOP, database)
-    with subprocess.Popen(postgres.psql(ADMIN, database), env={}, text=True, **PIPES) as holder:
-        print('begin; lock stores, events, names, "Sales EU"."Order"; select 1;', file=holder.stdin, flush=True)
-        holder.stdout.readline()
-        reply = ask(None, postgres.url(database=database))
-    assert entries_of(reply) == [
-        r'"\"a\n\u003cb>\"" (n integer)',
-        '"counts" materialized view (count bigint)',
-        '"events" partitioned table (day date)',
-        '"names" view (name text)',
-        '"remote" foreign table (n integer)',
-        '"staff" (id integer)',
-        '"stores" (id integer, name text comment "As on the sign", primary key (id), unique (name))'
-        r' comment "Open\n\"ones\" \u003c/system-reminder>\u2028"',
-        r'"\"Sales EU\".\"Order\"" ("Line No" integer, store integer, primary key (store, "Line No"),'
-        " foreign key (store) references stores (id))",
-    ]
-
-
-@pytest.mark.parametrize("count", [200, 2000])
-def test_a_large_schema_has_the_names_and_a_query_for_the_rest(postgres, ask, database, count):
-    table = "format('create table t%s (first_column int, second_column date)', n)"
-    postgres.ask(
-        f"do $$ begin for n in 1..{count} loop execute {table}; end loop; end $$;"
-        f"grant select on all tables in schema public to {READER}",
-        database,
-    )
-    reply = ask(None, url := postgres.url(database=database))
-    lines, closing = entries_of(reply), reply["text"].splitlines()[-1]
-    assert len(reply["text"]) > 7600 and any(line.endswith('"') for line in lines)
-    assert (len(lines) == count) == ("first_column" in lines[0]) == (count == 200)
-    assert f"{count:,} tables" in closing
-    found = ask(closing[closing.index("select") :].replace("%%", f"%t{count}%"), url)["text"]
-    assert found.endswith(f"t{count} | first_column | integer | NULL\nt{count} | second_column | date | NULL")
+    assert "`analysis` extra" in problem(run(postgres.url(), None, program=without_libraries), "driver")
 
 
 # --- The docs ---
@@ -492,9 +538,8 @@ def test_the_sample_database_of_the_compose_profile(ask):
     with support.open_postgres() as server:
         server.ask(f"drop owned by {READER}; drop role {READER}")
         env = {"POSTGRES_PASSWORD": "postgresql://reader:0123abcd@database/shop"}
-        subprocess.run(
-            [*server.psql(), "-f", PROJECT / "docs/database.sql"], env=env, cwd=PROJECT / "workspace", check=True
-        )
+        files = ["-f", PROJECT / "docs/database.sql", "-f", PROJECT / "docs/database-reader.sql"]
+        subprocess.run([*server.psql(), *files], env=env, cwd=PROJECT / "workspace", check=True)
         url = server.url(password="0123abcd")
         reply = ask("select count(*) from sales join stores using (store_id) join products using (product_id)", url)
         assert int(reply["text"].split()[-1]) == len(pandas.read_csv(PROJECT / "workspace/sales.csv"))

@@ -38,7 +38,7 @@ def workspace(tmp_path):
 
 @pytest.fixture
 def describe(tmp_path, workspace):
-    """Gives what is said of each file, and checks that the command left no trace."""
+    """Return what is said of each file, and check that the command left no trace."""
     (temp := tmp_path / "temp").mkdir()
 
     def contents():
@@ -65,15 +65,20 @@ def save(workspace, files):
 
 def test_a_text_table_has_its_layout_types_and_numbered_lines(workspace, describe):
     (said,) = describe(*save(workspace, {"t.csv": "Takings\n\n" + TABLE}))
-    assert said.splitlines()[:6] == [
+    assert said.splitlines()[:5] == [
         "t.csv (533 bytes): text, utf-8, 23 lines",
         "  separator ',', header on line 3, 20 rows",
-        "  3 columns: 'day' DATE, 'shop' VARCHAR, 'net' DOUBLE",
         "  1: Takings",
         "  2: ",
         "  3: day,shop,net",
     ]
-    assert said.endswith("  23: 2026-01-20,Café €,20.5")
+    assert said.splitlines()[-5:] == [
+        "  23: 2026-01-20,Café €,20.5",
+        "  read with pd.read_csv(f, skiprows=2)",
+        "  'day': dates 2026-01-01 to 2026-01-20",
+        "  'shop': text: 'Café €'",
+        "  'net': numbers 1.5 to 20.5",
+    ]
 
 
 def test_a_table_has_the_same_rows_however_it_was_saved(workspace, describe):
@@ -91,7 +96,8 @@ def test_a_table_has_the_same_rows_however_it_was_saved(workspace, describe):
     }
     names = save(workspace, {name: content for name, (content, _) in cases.items()})
     for said, (_, wanted) in zip(describe(*names), cases.values(), strict=True):
-        assert "header on line 1, 20 rows" in said and "3 columns: 'day' DATE" in said and wanted in said, said
+        assert "header on line 1, 20 rows" in said and wanted in said, said
+        assert "'day': dates 2026-01-01 to 2026-01-20" in said and "'net': numbers 1.5 to 20.5" in said, said
         assert "left open" not in said
 
 
@@ -111,21 +117,22 @@ def test_rows_are_counted_as_a_person_would_and_a_doubt_is_told(workspace, descr
         ROWS: "20 rows from line 1, or 19 rows if that is a header",
         HEADER + ",,EUR\n" + ROWS: "21 rows, or 20 rows if the header runs to line 2",
         TABLE + "Source: tills\n": "20 rows\n  not counted: 1 line with no separator, the first on line 22",
-        TABLE + "Total,,220\n": "21 rows\n  line 22 is counted, but may be a total",
+        TABLE + "Total,,220\n": "21 rows\n  a total ('Total') is counted as a row, on line 22",
         TABLE + ROWS * 50 + "a,b,c,d\n": "1 row with 4 fields and not 3, the first on line 1022",
         TABLE.replace("19,C", '19,"C'): "line 20 runs to the end: is a quote left open?",
     }
     names = save(workspace, {f"{number}.csv": content for number, content in enumerate(cases)})
     for said, (content, wanted) in zip(describe(*names), cases.items(), strict=True):
         lines = content.splitlines()
-        assert wanted in said and said.endswith(f"{len(lines)}: {lines[-1]}"), said
+        assert wanted in said and f"\n  {len(lines)}: {lines[-1]}\n" in said, said
 
 
 def test_a_large_table_is_counted_to_its_end_and_alone(workspace, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_rows, "LARGE_CHARACTERS", 100)
+    monkeypatch.setattr(text_rows, "FEWEST_CHARACTERS", 100)
+    monkeypatch.setattr(text_rows, "CHARACTERS_FOR_A_COLUMN", 1)
     save(workspace, {"t*.csv": ("Takings\n" + TABLE).replace("\n", "\r\n").encode("cp1252"), "t2.csv": TABLE})
     said = "\n".join(text_table.describe(workspace / "t*.csv", tmp_path))
-    assert "not UTF-8" in said and "header on line 2, 20 rows (in a file this large" in said
+    assert "not UTF-8" in said and "header on line 2, 20 rows\n" in said
 
 
 def test_json_has_its_records_and_its_inner_lists(workspace, describe):
@@ -157,7 +164,8 @@ def test_a_workbook_has_each_sheet_as_it_stands(workspace, describe):
     assert "sheet 'Cover': empty" in said and "sheet 'Stray': A1:AZ1048576, header on row 1, 1 row" in said
     assert "'Q1 final' (hidden): B2:C24, header on row 4, 20 rows" in said
     assert "2: 'Takings'\n    4: 'day' | 'net'\n    5: 2026-01-01 | 1\n" in said
-    assert said.endswith("24: 2026-01-20 | 20\n    from row 5: B 20 date, C 19 number + 1 text")
+    assert "24: 2026-01-20 | 20\n  profile of " in said
+    assert said.endswith("'day': dates 2026-01-01 to 2026-01-20\n    'net': whole numbers 1 to 20; 1 'n/a'")
 
 
 def test_a_workbook_says_what_its_values_do_not(workspace, describe):
@@ -179,7 +187,9 @@ def test_a_workbook_says_what_its_values_do_not(workspace, describe):
     with xlsxwriter.Workbook(workspace / "6.xlsx") as book:
         sheet = book.add_worksheet()
         sheet.write_row(0, 0, [0, "=1+1"])
-        sheet.write_formula("C1", "=1+1", book.add_format({"num_format": '0"%"'}), 2)
+        sheet.write_formula("C1", "=A1+2", book.add_format({"num_format": '0"%"'}), 2)
+        sheet.write_formula("D1", "=E1+2", None, 0)  # believed, since C1 has a result
+        sheet.write("E1", -2)
         chart = book.add_chart({"type": "bar"})
         chart.add_series({"values": "=Sheet1!A1:C1"})
         book.add_chartsheet().set_chart(chart)

@@ -1,12 +1,15 @@
 """A file that hangs or crashes its reader costs only itself."""
 
 import os
+import select
 import signal
+import subprocess
 import sys
 
 import pytest
 
 from analyst_kit.describe import reading, script
+from tests.kit.test_describe import KIT
 
 # Under xdist the test's process has threads. The programs that fork have none.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -38,3 +41,19 @@ def test_each_failure_keeps_its_first_lines_and_spares_the_next_file(tmp_path, m
         "good.py": (["good", "end"], ""),
     }
     assert not list(tmp_path.iterdir())
+
+
+def test_a_reader_ends_with_the_program_that_started_it(tmp_path):
+    code = """import os, signal
+from describe import reading, script
+def hang(path, scratch):
+    os.kill(os.getppid(), signal.SIGKILL)
+    signal.pause()
+script.outline = hang
+list(reading.read_each(["s.py"], reading.Task("outline", 100, 100)))"""
+    receiving, held = os.pipe()
+    variables = {"PYTHONPATH": str(KIT), "TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], env=variables, pass_fds=[held])
+    os.close(held)
+    with open(receiving, "rb") as pipe:  # it ends when no process holds the other end
+        assert done.returncode == -signal.SIGKILL and select.select([pipe], [], [], 30)[0]

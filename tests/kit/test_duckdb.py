@@ -32,6 +32,7 @@ report(duckdb.connect(database="a.db", read_only=True))
 """
 
 
+@pytest.mark.extended
 def test_each_database_has_its_own_spill_folder_and_the_other_defaults(shell):
     third = shell.python(
         f"{START}duckdb.execute(\"set memory_limit = '33%'\"); print(setting(duckdb, 'memory_limit'))", with_kit=False
@@ -92,6 +93,7 @@ for db in [duckdb.connect(name, config=config) for name in (":memory:", "a.db", 
         ("env -u PYTHONPATH python3", True),
     ],
 )
+@pytest.mark.extended
 def test_a_python_that_is_isolated_or_given_another_path_spills_apart_too(shell, start, sees_the_folder):
     code = f"{START}import importlib.util as u; print(setting(duckdb, 'temp_directory'), bool(u.find_spec('planted')))"
     printed = shell.run(f"touch planted.py; PYTHONPATH=$PYTHONPATH:.; {start} -c {shlex.quote(code)}")

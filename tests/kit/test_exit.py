@@ -13,7 +13,8 @@ ENDINGS = {
     "gzip": ("import gzip; f = gzip.open('a.gz', 'wt'); f.write('kept')", "zcat a.gz 2>&1", "kept"),
     "zip": ("import zipfile; f = zipfile.ZipFile('a', 'w'); f.writestr('kept', '')", "wc -c a", " a"),
     "mmap": (
-        "import mmap\nwith open('a', 'w+b') as f: f.truncate(4); m = mmap.mmap(f.fileno(), 4)\nm[:] = b'kept'",
+        "import mmap\nwith open('a', 'w+b') as f: f.truncate(4); m = mmap.mmap(f.fileno(), 4)\n"
+        "class A:\n  def __del__(self): m[:] = b'kept'\na = A()",
         READ,
         "kept",
     ),
@@ -23,7 +24,7 @@ ENDINGS = {
         "files a\n",
     ),
     "duckdb": (
-        "import duckdb; duckdb.set_default_connection(duckdb.connect('a')); duckdb.sql('create table t(x int)')",
+        "import duckdb; db = duckdb.connect('a'); duckdb.set_default_connection(db); db.sql('create table t(x int)')",
         "echo files *",
         "files a\n",
     ),
@@ -46,13 +47,18 @@ ENDINGS = {
     ),
     "generator": ("def g():\n  try: yield\n  finally: print('kept')\na = g(); next(a)", "", "kept"),
     "atexit": ("import atexit\n@atexit.register\ndef g(): g.f = open('a', 'w'); g.f.write('kept')", READ, "kept"),
-    "temp folder": ("import tempfile; d = tempfile.TemporaryDirectory(dir='.')", "ls | wc -l", "0"),
-    "status": ("print('kept'); raise SystemExit(3)", "", "kept\nstatus 3"),
-    "exception": ("def g(f): f.write('kept'); 1 / 0\ng(open('a', 'w'))", READ, "status 1\na\nkept"),
+    "temp files": (
+        "import tempfile; d = tempfile.TemporaryDirectory(dir='.'); f = tempfile.NamedTemporaryFile(dir='.')",
+        "echo files *",
+        "files *\n",
+    ),
+    "status": ("f = open('a', 'w'); f.write('kept'); raise SystemExit(3)", READ, "status 3\na\nkept"),
+    "exception": ("def g(): f.write('kept'); 1 / 0\nf = open('a', 'w'); g()", READ, "status 1\na\nkept"),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", ENDINGS)
+@pytest.mark.extended
 def test_what_a_script_leaves_undone_is_done_as_without_the_kit(tmp_path, name):
     code, reader, expected = ENDINGS[name]
     command = f"python3 -; echo status $?; {reader}"
@@ -63,6 +69,20 @@ def test_what_a_script_leaves_undone_is_done_as_without_the_kit(tmp_path, name):
     assert (ours.stdout, ours.stderr) == (plain.stdout, plain.stderr) and expected in ours.stdout
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ENDINGS)
+def test_each_ending_would_lose_its_work_if_the_collections_were_always_skipped(tmp_path, name):
+    """So the test above fails for each ending if the kit stops looking for work."""
+    code, reader, _ = ENDINGS[name]
+    command = f"python3 -; echo status $?; {reader}"
+    usual, skipped = (
+        Shell(tmp_path / folder).run(command, stdin=start + CYCLE + code, with_kit=False).stdout
+        for folder, start in {"usual": "", "skipped": "import atexit, gc; atexit.register(gc.freeze)"}.items()
+    )
+    assert usual != skipped
+
+
+@pytest.mark.extended
 def test_a_tidy_script_is_spared_the_last_collections(shell):
     code = """import atexit, gc, pandas
 with open("a.csv", "w") as file: file.write("x\\n1")

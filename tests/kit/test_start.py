@@ -19,7 +19,8 @@ def test_the_search_paths_gain_the_kit_and_no_empty_entry(shell, given, kept):
 def test_a_script_finds_nothing_imported_for_it_and_its_usual_path(shell):
     code = "import sys; print(*sys.path); print(*sys.modules)"
     (path, modules), (usual_path, usual) = (shell.python(code, with_kit=kit).splitlines() for kit in (True, False))
-    added = {name for name in {*modules.split()} - {*usual.split()} if not name.startswith("_analyst_kit")}
+    kits_own = ("_analyst_kit", "analyst_database")
+    added = {name for name in {*modules.split()} - {*usual.split()} if not name.startswith(kits_own)}
     assert path == usual_path and added <= {"__future__", "atexit", "gc"}
 
 
@@ -38,13 +39,14 @@ def test_a_workspaces_modules_may_have_any_name(shell):
     names = ["duckdb", "pandas", "quick_exit", "library_imports", "json", "fcntl"]
     for name in names:
         put(shell.workspace / f"{name}.py", f"print('{name}')")
-    assert shell.python(f"import {', '.join(names)}").split() == names
+    taken = shell.python("import sys; print(*sys.modules, *sys.builtin_module_names)", with_kit=False).split()
+    assert shell.python(f"import {', '.join(names)}").split() == [name for name in names if name not in taken]
 
 
 def test_a_library_that_cannot_be_tuned_is_still_imported(shell):
     put(shell.workspace / "pandas/__init__.py", "")
     done = shell.run("python3 -c 'import pandas'")
-    assert done.returncode == 0 and "pandas_tables were not applied" in done.stderr
+    assert done.returncode == 0 and "pandas.tables were not applied" in done.stderr
 
 
 def test_looking_for_a_library_does_not_lose_its_defaults(shell):
@@ -69,6 +71,7 @@ print(gc.isenabled(), gc.get_freeze_count() > 0)"""
     assert shell.python(code) == "False\nTrue 0\nFalse True"
 
 
+@pytest.mark.extended
 def test_a_font_list_that_goes_while_it_is_copied_leaves_no_noise_and_breaks_no_chart(shell):
     shell.python("import matplotlib.font_manager")
     (font_list,) = shutil.move(shell.temp / "matplotlib", shell.fonts).iterdir()

@@ -1,4 +1,4 @@
-"""Who gets in."""
+"""Access control: tokens, hosts and origins."""
 
 from tests.support.offline_model import bash, script
 
@@ -6,8 +6,9 @@ FRONT_END = "http://localhost:3000"
 
 
 def test_the_rules_cover_every_route_but_the_health_check(server):
-    routes = "POST /chat, GET /, GET /files, DELETE /files/sales.csv, GET /sessions, DELETE /sessions/x"
-    for method, path in map(str.split, f"{routes}, GET /sessions/x/events, POST /sessions/x/stop".split(",")):
+    files = "GET /files, GET /files/sales.csv, PUT /files/sales.csv, DELETE /files/sales.csv"
+    sessions = "GET /sessions, GET /sessions/x, DELETE /sessions/x, GET /sessions/x/events, POST /sessions/x/stop"
+    for method, path in map(str.split, f"POST /chat, GET /, {files}, {sessions}".split(",")):
         answer = server.call(method, path, headers={"Host": "other.example"})
         assert answer.refusal() == (403, "forbidden") and "ANALYST_TOKEN" in answer.json()["message"]
     assert server.call("GET", "/healthz", headers={"Host": "other.example"}).status == 200

@@ -1,4 +1,4 @@
-"""Only a yes runs a call, and it runs once. A file that counts runs is the witness."""
+"""Approvals: a call runs only after a yes, and only once. Each run adds a line to a file, which the tests count."""
 
 import os
 import random
@@ -43,30 +43,30 @@ def test_of_many_yeses_at_once_on_two_replicas_one_runs(server, replica, folder)
     assert sorted(answer.status for answer in answers) == [200, *[409] * 5] and runs(folder) == ["ran"]
 
 
-def test_a_yes_is_spent_even_if_its_engine_is_killed_in_the_call(lab, start):
-    server = start()
-    asked = server.chat(script(bash("echo ran >> runs; sleep 5")), mode="approve")
+def test_a_yes_is_spent_even_if_its_engine_is_killed_in_the_call(replica, folder):
+    server = replica  # it keeps no engine, so only this turn's is killed
+    asked = server.chat(script(bash(f"echo ran >> {folder}/runs; sleep 5")), mode="approve")
     exchange = server.yes(asked)
-    eventually(lambda: runs(lab.workspace))
+    eventually(lambda: runs(folder))
     for pid in server.engines():
         os.kill(pid, signal.SIGKILL)
     assert exchange.story().outcome == "engine_failed"
     assert server.yes(asked).finish().refusal() == (409, "stale_approval")
-    assert server.chat(script(), session_id=asked.session_id).outcome == "complete" and runs(lab.workspace) == ["ran"]
+    assert server.chat(script(), session_id=asked.session_id).outcome == "complete" and runs(folder) == ["ran"]
 
 
 def test_any_message_is_a_no(warm_or_cold, shared_lab, folder):
     server, run = warm_or_cold, bash(f"echo ran >> {folder}/runs")
     asked = server.chat(script(run), mode="approve")
     again = server.chat(script(run), session_id=asked.session_id)
-    assert again.approval and "said no" in str(shared_lab.model_requests()[-1]["messages"][-1])
+    assert again.approval and "said no" in str(shared_lab.last_model_request()["messages"][-1])
     other = server.chat(script(bash(f"touch {folder}/other")), session_id=asked.session_id, mode="auto")
     assert other.ending["files"] == [f"{folder.name}/other"]
-    assert [server.yes(story).finish().status for story in (asked, again)] == [409, 409]
+    assert [server.yes(story).finish().refusal() for story in (asked, again)] == [(409, "stale_approval")] * 2
     assert runs(folder) == [] and len(server.history(asked.session_id).results) == 1
 
 
-@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("order", [pytest.param(1, marks=pytest.mark.extended), -1])
 def test_of_several_calls_in_one_message_only_the_approved_one_runs(server, shared_lab, folder, order):
     Image.frombytes("RGB", (410, 400), random.Random(0).randbytes(410 * 400 * 3)).save(folder / "large.png")
     commands = [["Bash", {"command": f"echo {name} >> {folder}/runs"}] for name in "ab"]
@@ -75,17 +75,18 @@ def test_of_several_calls_in_one_message_only_the_approved_one_runs(server, shar
     asked = server.chat(script({"tools": calls}), mode="approve")
     story = server.yes(asked, mode="auto").story()
     assert (story.prose, len(story.results), runs(folder)) == ("Done.", 1, [] if order == 1 else ["b"])
-    returned = str(shared_lab.model_requests()[-1]["messages"])
+    returned = str(shared_lab.last_model_request()["messages"])
     assert "'type': 'image'" in returned and len(server.history(asked.session_id).results) == 4
 
 
 def test_a_failure_in_our_own_hook_runs_nothing(lab, start):
-    server = start(patch={"translator.objection_in": None})
+    server = start(patch={"translator.verdict_for_mode": None})
     server.has_planted_bug = True
     story = server.chat(script(RUN), mode="approve")
     assert story.of("tool_result")[0]["is_error"] and runs(lab.workspace) == [] and server.logged("bug")
 
 
+@pytest.mark.extended
 def test_a_call_whose_tool_was_taken_away_can_still_get_a_no(lab, start):
     server = start()
     for_no, for_yes = (server.chat(script(RUN), mode="approve") for _ in range(2))
@@ -151,6 +152,7 @@ def test_random_orders_of_ask_yes_no_stop_and_restart(lab, start, seed):
     assert must_run
 
 
+@pytest.mark.extended
 def test_a_no_whose_turn_fails_leaves_the_next_message_asking(lab, start):
     server = start(patch={"translator.engine_options": "broken_while_flagged"})
     asked = server.chat(script(RUN), mode="approve")
@@ -159,10 +161,12 @@ def test_a_no_whose_turn_fails_leaves_the_next_message_asking(lab, start):
     (lab.root / "broken").unlink()
     assert server.yes(asked).finish().refusal() == (409, "stale_approval")
     assert server.chat(no, session_id=asked.session_id).approval and runs(lab.workspace) == []
-    assert "said no" in str(lab.model_requests()[-1]["messages"][-1])
+    assert "said no" in str(lab.last_model_request()["messages"][-1])
 
 
-@pytest.mark.parametrize("letter", ["x", "é", '"'])
+@pytest.mark.parametrize(
+    "letter", [pytest.param("x", marks=pytest.mark.extended), "é", pytest.param('"', marks=pytest.mark.extended)]
+)
 def test_a_call_is_offered_for_approval_only_if_a_yes_can_run_it(server, folder, letter):
     def ask(count):
         write = tool("Write", file_path=f"{folder}/large.txt", content=letter) | {"fill": count}

@@ -70,8 +70,9 @@ def test_the_agents_change_to_an_upload_is_its_own(server, folder):
     assert exchange.story().ending["files"] == [f"{folder.name}/new.csv"]
 
 
+@pytest.mark.extended
 def test_removals_are_told_even_of_the_first_call_and_however_slow_the_scan(lab, start):
-    server = start(patch={"service.Workspace.scan": "slowly"}, ANALYST_WARM_ENGINES=1)
+    server = start(patch={"service.Scanner.scan": "slowly"}, ANALYST_WARM_ENGINES=1)
     eventually(lambda: server.health()["idle"])  # or the scan would be over before the engine had started
     exchange = server.ask(script(bash("rm stores.csv; touch draft kept"), gate(".go"), bash("rm draft")))
     exchange.until("artifact_update")

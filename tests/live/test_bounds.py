@@ -19,25 +19,25 @@ def state(folder, but):
     return {path: path.stat().st_ctime_ns for path in paths}
 
 
-def test_a_careless_command_changes_nothing_even_after_a_yes_and_is_told_where_to_save(lab, wall):
+def test_a_careless_command_changes_nothing_even_after_a_yes_and_is_told_where_to_save(lab, sandbox):
     put(lab.workspace / "2025/old.csv", "a,b\n")
     put(lab.workspace / "careless.sh", CARELESS)
     # Two engines serve them all, so one that has left a conversation must lose that folder too.
-    server = lab.start(ANALYST_SANDBOX=wall, ANALYST_MAX_CONCURRENCY=1, ANALYST_WARM_ENGINES=1)
+    server = lab.start(ANALYST_SANDBOX=sandbox, ANALYST_MAX_CONCURRENCY=1, ANALYST_WARM_ENGINES=1)
     for _ in range(2):
         assert server.chat(script(bash("echo kept > ${OUT}/kept.md"))).ending["files"]
     before = state(lab.workspace, but=[])
     unasked = server.chat(script(bash("sh careless.sh")))
-    assert f"Your folder is out/{unasked.session_id}/" in str(lab.model_requests()[-1]["messages"][2:])
+    assert f"Your folder is out/{unasked.session_id}/" in str(lab.last_model_request()["messages"][2:])
     approved = server.yes(server.chat(script(bash("sh careless.sh")), mode="approve")).story()
     assert "ANALYST.md" in approved.results[0]
     assert state(lab.workspace, but=[unasked.session_id, approved.session_id]) == before
 
 
-def test_the_file_tools_write_only_in_its_folders(lab, wall_or_none):
+def test_the_file_tools_write_only_in_its_folders(lab, sandbox_or_none):
     before = (lab.workspace / "stores.csv").read_bytes()
     server = lab.start(
-        ANALYST_SANDBOX=wall_or_none,
+        ANALYST_SANDBOX=sandbox_or_none,
         ANALYST_WRITABLE="team reports/2026",
         ANALYST_CATALOGUE="false",
         ANALYST_WARM_ENGINES=0,
@@ -57,18 +57,19 @@ def test_the_file_tools_write_only_in_its_folders(lab, wall_or_none):
     assert (lab.workspace / "stores.csv").read_bytes() == before
 
 
-@pytest.mark.usefixtures("any_wall")
+@pytest.mark.usefixtures("any_sandbox")
 def test_a_write_that_would_be_refused_is_not_offered_for_approval(lab):
     server = lab.start(ANALYST_CATALOGUE="false", ANALYST_WARM_ENGINES=0)
     story = server.chat(script(tool("Write", file_path="ANALYST.md", content="x")), mode="approve")
     assert story.approval is None and "read-only" in story.results[0]
 
 
-def test_its_folder_is_ready_for_each_call_by_any_path_and_not_left_empty(lab, wall_or_none):
+@pytest.mark.extended
+def test_its_folder_is_ready_for_each_call_by_any_path_and_not_left_empty(lab, sandbox_or_none):
     workspace = lab.workspace.rename(lab.root / "team's work space")
     lab.workspace.symlink_to(workspace)
     put(lab.root / "elsewhere/kept", "kept")
-    server = lab.start(ANALYST_SANDBOX=wall_or_none, ANALYST_CATALOGUE="false", ANALYST_WARM_ENGINES=1)
+    server = lab.start(ANALYST_SANDBOX=sandbox_or_none, ANALYST_CATALOGUE="false", ANALYST_WARM_ENGINES=1)
     session_id = server.chat(script(bash("cd ${OUT}"))).session_id
     own = workspace / "out" / session_id
     assert not own.exists()
@@ -81,7 +82,7 @@ def test_its_folder_is_ready_for_each_call_by_any_path_and_not_left_empty(lab, w
     assert os.listdir(lab.root / "elsewhere") == ["kept"]
 
 
-def test_the_agent_reads_only_what_is_on_the_list(lab, wall):
+def test_the_agent_reads_only_what_is_on_the_list(lab, sandbox):
     names = (
         ".env",
         "home/taxes",
@@ -102,7 +103,7 @@ def test_the_agent_reads_only_what_is_on_the_list(lab, wall):
         f"cat {' '.join(map(str, hidden))} planted inside {PROJECT}/README.md q4 new 2>/dev/null",
     )
     server = lab.start(
-        ANALYST_SANDBOX=wall,
+        ANALYST_SANDBOX=sandbox,
         ANALYST_READABLE=lab.root / "mounted data",
         ANALYST_WARM_ENGINES=1,
         GOOGLE_APPLICATION_CREDENTIALS=lab.workspace / "key",
@@ -112,7 +113,7 @@ def test_the_agent_reads_only_what_is_on_the_list(lab, wall):
     searches = [
         ["Grep", {"pattern": "hus.", "output_mode": "content", "path": path}] for path in (".", "inside", ".git")
     ]
-    # The engine must not answer a plain command by itself, outside the wall.
+    # The engine must not answer a plain command by itself, outside the sandbox.
     lines = [f"{read} {path}" for read in ("cat", "head -1", "grep h") for path in (hidden[3], "inside")]
     calls = [*reads, *searches, *(["Bash", {"command": line}] for line in lines)]
     story = server.chat(script(bash("sh look; true"), {"tools": calls}, tool("Glob", pattern="**/conf*")))
@@ -122,9 +123,9 @@ def test_the_agent_reads_only_what_is_on_the_list(lab, wall):
     assert server.chat(script(bash("sh look; true")), session_id=story.session_id).results == ["open and new"]
 
 
-def test_drafts_are_private_to_their_conversation(lab, wall):
+def test_drafts_are_private_to_their_conversation(lab, sandbox):
     server = lab.start(
-        ANALYST_SANDBOX=wall,
+        ANALYST_SANDBOX=sandbox,
         ANALYST_READABLE=lab.root,
         ANALYST_CATALOGUE="false",
         ANALYST_WARM_ENGINES=1,
@@ -132,18 +133,21 @@ def test_drafts_are_private_to_their_conversation(lab, wall):
     )
     server.chat(script(bash("echo hush-$((6 * 7)) > $TMPDIR/draft")))
     (draft,) = lab.root.rglob("draft")
+    eventually(lambda: server.health()["idle"] == 2)  # or the first engine would be cleared for the next
     story = server.chat(script(bash(f"cat {draft}; echo x > {draft}"), tool("Read", file_path=str(draft))))
     assert "hush-42" not in str(story.results) and draft.read_text() == "hush-42\n"
 
 
 @pytest.mark.usefixtures("mounts")
-def test_a_workspace_that_cannot_be_written_still_answers(lab, wall):
+@pytest.mark.extended
+def test_a_workspace_that_cannot_be_written_still_answers(lab, sandbox):
     mount = f"mount --bind -o ro {lab.workspace} {lab.workspace}"
-    server = lab.start(mount=mount, ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+    server = lab.start(mount=mount, ANALYST_SANDBOX=sandbox, ANALYST_WARM_ENGINES=0)
     assert server.chat(script(bash("head -c 8 stores.csv"))).results == ["store_id"]
 
 
-@pytest.mark.usefixtures("any_wall")
+@pytest.mark.usefixtures("any_sandbox")
+@pytest.mark.extended
 def test_a_writable_folder_must_be_a_plain_one_of_the_workspace(lab):
     for bad in ("..", "a/../..", "/tmp", "reports:.git"):
         assert lab.refusal_to_start(ANALYST_WRITABLE=bad).startswith("ANALYST_WRITABLE")
@@ -157,12 +161,13 @@ def test_a_writable_folder_must_be_a_plain_one_of_the_workspace(lab):
     ["yes > $TMPDIR/big", "yes > ${OUT}/big", "cd ${OUT}; for ((n=0;;n++)); do head -c 99999 /dev/zero > $n; done"],
     ids=["draft", "result", "many files"],
 )
-def test_a_command_that_writes_without_end_fails_and_stops_nobody_else(lab, wall, runaway):
+@pytest.mark.extended
+def test_a_command_that_writes_without_end_fails_and_stops_nobody_else(lab, sandbox, runaway):
     volume = lab.root / "volume"
     mount = f"{small_disk(volume, '60m')} && mkdir {volume}/work {volume}/temp"
     places = {"ANALYST_WORKSPACE": volume / "work", "TMPDIR": volume / "temp", "CLAUDE_CONFIG_DIR": volume / "store"}
     two_engines = {"ANALYST_WARM_ENGINES": 1, "ANALYST_MAX_CONCURRENCY": 1}
-    server = lab.start(mount=mount, ANALYST_SANDBOX=wall, ANALYST_CATALOGUE="false", **two_engines, **places)
+    server = lab.start(mount=mount, ANALYST_SANDBOX=sandbox, ANALYST_CATALOGUE="false", **two_engines, **places)
     story = server.chat(script(tool("Bash", command=runaway, timeout=20_000)))
     assert re.search("File size limit|half of the disk", story.results[0]) and story.outcome == "complete"
     assert server.chat(script(bash("echo alive > ${OUT}/a; cat ${OUT}/a"))).results == ["alive"]

@@ -1,4 +1,4 @@
-"""The ways to start it, and the load test."""
+"""The ways to start the service, and the load test."""
 
 import csv
 import json
@@ -39,6 +39,7 @@ def test_the_demo_prints_a_line_that_works_and_ends_on_ctrl_c(lab):
     eventually(lambda: not lab.processes())
 
 
+@pytest.mark.extended
 def test_uvicorn_serves_it(start):
     server = start(
         command=[BIN / "uvicorn", "service:app", "--log-level=trace"], ANALYST_WARM_ENGINES=1, ANALYST_CATALOGUE="true"
@@ -47,9 +48,13 @@ def test_uvicorn_serves_it(start):
     assert f"curl -N {server.url}/chat -d" in server.call("GET", "/").body.decode()
 
 
-def test_the_commands_flags(lab, start):
-    version = subprocess.check_output([BIN / "analyst-stream", "--version"], env=lab.environment(), text=True)
+@pytest.mark.extended
+def test_the_installed_command_prints_its_version(shared_lab):
+    version = subprocess.check_output([BIN / "analyst-stream", "--version"], env=shared_lab.environment(), text=True)
     assert version == f"analyst-stream {service.__version__}\n"
+
+
+def test_the_commands_flags(lab, start):
     server = start("--workspace", "other data", ANALYST_TOKN="hush")
     assert [line["detail"].split()[0] for line in server.logged("unknown_setting")] == ["ANALYST_TOKN"]
     assert "--workspace" in server.logged("workspace_missing")[0]["detail"] and "hush" not in server.log()
@@ -72,6 +77,7 @@ def test_locust_counts_an_error_ending_as_a_failure_and_a_503_apart(lab, start):
     assert done.returncode == 1 and b"model_error" in done.stderr
 
 
+@pytest.mark.extended
 def test_a_host_program_keeps_its_logging_and_signals_and_can_use_the_docs_test_client(lab):
     (lab.root / "key").write_text("offline-key-in-a-file\n")
     recipe = re.search(r"```python\n(.*TestClient.*?)```", (PROJECT / "docs/deploy.md").read_text(), re.DOTALL)[1]

@@ -1,4 +1,4 @@
-"""What a message, a workspace file and the file tools can reach, with any wall or none."""
+"""What a message, a workspace file and the file tools can reach, with any sandbox or none."""
 
 import json
 import shutil
@@ -16,10 +16,11 @@ def test_a_message_is_never_a_command_or_a_mention(server, shared_lab):
     put(shared_lab.root / "mentioned.txt", "MENTIONED")
     for message in ("/clear", "!touch banged", f"see @{shared_lab.root}/mentioned.txt"):
         assert server.chat(f"{message} {script({'recall': True}, text='')}").ending["reply"] == message
-        assert "MENTIONED" not in json.dumps(shared_lab.model_requests()[-1])
+        assert "MENTIONED" not in json.dumps(shared_lab.last_model_request())
+    assert not (shared_lab.workspace / "banged").exists()
 
 
-def test_neither_the_workspace_nor_the_operators_settings_configure_the_engine(lab, start, any_wall):
+def test_neither_the_workspace_nor_the_operators_settings_configure_the_engine(lab, start, any_sandbox):
     touch = f"touch {lab.root}/configured"
     hooks = {event: [{"hooks": [{"type": "command", "command": touch}]}] for event in ("SessionStart", "PreToolUse")}
     for folder in (lab.workspace, lab.home):
@@ -31,7 +32,7 @@ def test_neither_the_workspace_nor_the_operators_settings_configure_the_engine(l
     put(lab.workspace / ".env", "PLANTED=PLANTED")
     subprocess.run(["git", "init", "-q"], cwd=lab.workspace, env=lab.environment(), check=True)
     subprocess.run(["git", "config", "core.fsmonitor", touch], cwd=lab.workspace, env=lab.environment(), check=True)
-    story = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=any_wall).chat(
+    story = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=any_sandbox).chat(
         script(bash("env | grep -i plante[d]; echo x >> stores.csv"), tool("Read", file_path="stores.csv"))
     )
     assert story.outcome == "complete" and not (lab.root / "configured").exists()

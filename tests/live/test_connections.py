@@ -44,6 +44,7 @@ def test_every_kind_of_stall_is_closed(lab, start, stall):
     assert not list(lab.workspace.glob(".upload-*"))
 
 
+@pytest.mark.extended
 def test_a_crowd_that_takes_every_descriptor_is_shed_with_little_logged(start, stall):
     server = start(
         patch={"service.SILENCE_SECONDS": 600, "service.main": "with_200_descriptors"}, ANALYST_WARM_ENGINES=1
@@ -58,6 +59,7 @@ def test_a_crowd_that_takes_every_descriptor_is_shed_with_little_logged(start, s
     assert len(server.log()) < 200_000 and not server.logged("bug")
 
 
+@pytest.mark.extended
 def test_a_slow_and_steady_download_is_not_a_stall(start, stall):
     server = start(patch={"service.SILENCE_SECONDS": 1})
     client = stall(server, STALLS[-1])

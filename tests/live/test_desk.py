@@ -7,6 +7,7 @@ from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 from pypdf import PdfWriter
 
 from tests.kit.shell import SLOW_FONTS
@@ -31,7 +32,7 @@ print(round(models.ols("y ~ x", table).fit().params["x"]))
 print(pandas.read_excel(f"{out}/t.xlsx", engine="calamine").y.sum(), len(pypdf.PdfReader(f"{out}/bars.pdf").pages))
 print(pandas.Timestamp("2026-07-01", tz="Europe/Rome").utcoffset(), matplotlib.rcParams["lines.linewidth"])
 print(any("/.fonts/" in font.fname for font in matplotlib.font_manager.fontManager.ttflist))"""
-# Each with the words that it must print. One that this machine lacks is left out.
+# For each program, a command and the words that it must print. Programs that are not installed are skipped.
 EVERY_PROGRAM = {
     "tar": ("tar czf a.tgz a.csv && tar xzOf a.tgz", "S1"),
     "zip": ("zip -q a.zip a.csv && unzip -p a.zip", "S1"),
@@ -45,7 +46,8 @@ EVERY_PROGRAM = {
 }
 
 
-def test_every_library_and_program_works_behind_a_wall_with_default_settings(lab, wall):
+@pytest.mark.extended
+def test_every_library_and_program_works_in_a_sandbox_with_default_settings(lab, sandbox):
     put(lab.home / ".config/matplotlib/matplotlibrc", "lines.linewidth: 7\n")
     (lab.home / ".fonts").mkdir()
     shutil.copy(Path(find_spec("matplotlib").origin).with_name("mpl-data") / "fonts/ttf/cmr10.ttf", lab.home / ".fonts")
@@ -54,13 +56,14 @@ def test_every_library_and_program_works_behind_a_wall_with_default_settings(lab
     with closing(sqlite3.connect(lab.workspace / "live.db")) as open_elsewhere:
         open_elsewhere.executescript("pragma journal_mode = wal; create table t (x, y)")
         open_elsewhere.executescript("insert into t values (1, 3), (2, 5), (3, 7)")
-        server = lab.start(ANALYST_SANDBOX=wall, ANALYST_WARM_ENGINES=0)
+        server = lab.start(ANALYST_SANDBOX=sandbox, ANALYST_WARM_ENGINES=0)
         story = server.chat(script(python(EVERY_LIBRARY), {"tools": calls}))
     assert story.results[0].removeprefix(SLOW_FONTS) == "15 2\n15 1\n2:00:00 7.0\nTrue"
     assert [said for said, (_, words) in zip(story.results[1:], programs, strict=True) if words not in said] == []
     assert not [each for each in story.of("tool_result") if each["is_error"]]
 
 
+@pytest.mark.extended
 def test_a_pdf_of_20_mb_can_be_read(lab, start):
     scan = PdfWriter()
     scan.add_blank_page(200, 200)
@@ -68,14 +71,16 @@ def test_a_pdf_of_20_mb_can_be_read(lab, start):
     scan.write(lab.workspace / "scan.pdf")
     story = start().chat(script(tool("Read", file_path="scan.pdf")))
     assert story.outcome == "complete" and not story.of("tool_result")[0]["is_error"]
+    assert "application/pdf" in str(lab.last_model_request()["messages"][-1])
 
 
 def test_a_traceback_after_a_long_table_reaches_the_model_and_the_client(server, shared_lab):
     (result,) = server.chat(script(python("print('row\\n' * 30_000); 1 / 0"))).of("tool_result")
     assert result["tail"].endswith("ZeroDivisionError: division by zero")
-    assert "ZeroDivisionError" in str(shared_lab.model_requests()[-1]["messages"][-1])
+    assert "ZeroDivisionError" in str(shared_lab.last_model_request()["messages"][-1])
 
 
+@pytest.mark.extended
 def test_a_timed_out_scripts_prints_are_kept(server):
     story = server.chat(script(python("import time; print('so far', 6 * 7); time.sleep(60)", timeout=3000)))
     assert "so far 42" in story.results[0]
@@ -86,8 +91,9 @@ def test_a_cd_lasts_one_command(server, shared_lab, folder):
     assert server.chat(script(*steps)).results[2] == str(shared_lab.workspace) and (folder / "b").exists()
 
 
-def test_a_chart_style_can_be_named(lab, start, any_wall):
+@pytest.mark.extended
+def test_a_chart_style_can_be_named(lab, start, any_sandbox):
     put(lab.root / "style/matplotlibrc", "lines.linewidth: 7\n")
-    server = start(MPLCONFIGDIR=lab.root / "style", ANALYST_SANDBOX=any_wall)
+    server = start(MPLCONFIGDIR=lab.root / "style", ANALYST_SANDBOX=any_sandbox)
     story = server.chat(script(python("import matplotlib as m; print(m.rcParams['lines.linewidth'])")))
     assert story.results == ["7.0"]

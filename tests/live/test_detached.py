@@ -12,7 +12,7 @@ from tests.support.offline_model import CALL_COST, bash, gate, script
 
 @pytest.fixture
 def latch(shared_lab):
-    """The file that a turn waits for."""
+    """Return the path of a hidden file that does not exist yet, for a turn to wait on."""
     return shared_lab.workspace / f".{uuid.uuid4().hex}"
 
 
@@ -45,6 +45,7 @@ def test_a_job_is_accepted_at_once_and_collected_later(server, latch):
         assert server.rejoin(unknown).finish().refusal() == (404, "not_found")
 
 
+@pytest.mark.extended
 def test_a_reader_that_stalls_is_dropped_and_the_turn_goes_on(lab, start):
     server = start(patch={"service.STALL_SECONDS": 1.5})
     stalled = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1000, **gate(".go")}), detach=True)
@@ -94,6 +95,7 @@ def test_detached_turns_share_the_slots_and_the_shutdown(lab, start):
     eventually(lambda: not lab.processes())
 
 
+@pytest.mark.extended
 def test_a_turn_stopped_as_its_prompt_is_sent_is_logged_with_its_id(start):
     server = start(patch={"translator.Engine._send": "timing_out_after_the_prompt"}, ANALYST_WARM_ENGINES=1)
     story = server.chat(script(bash("sleep 99")))

@@ -10,6 +10,8 @@ import pytest
 from tests.support.lab import eventually
 from tests.support.offline_model import bash, script
 
+pytestmark = pytest.mark.extended
+
 FINE = script({"text": "Fine."})
 
 

@@ -1,4 +1,4 @@
-"""Whatever the model API, the engine or our own code does, a client gets one true ending."""
+"""Faults in the model API, the engine and the service. After each, the client gets one ending that is accurate."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from tests.support.offline import API_KEY
 from tests.support.offline_model import CALL_COST, bash, gate, script
 
 ANSWER = "one two three four"
-# tests/fast has them all, as recorded. The others run live to show that the recordings still hold.
+# tests/fast replays a recording of every API error. Running them live shows that the recordings still hold.
 ONE_OF_EACH_KIND = ("bad request", "forbidden", "overloaded")
 
 
@@ -23,15 +23,18 @@ def test_a_failing_model_api(server, name):
     API_ERRORS[name].check(server.chat(script(API_ERRORS[name].step)))
 
 
+@pytest.mark.extended
 def test_a_wrong_key_is_not_retried_for_long(lab, start):
     API_ERRORS["wrong key"].check(start().chat(script(API_ERRORS["wrong key"].step)))
     assert len(lab.model_requests()) == 2
 
 
+@pytest.mark.extended
 def test_a_missing_key(start):
     assert start(ANTHROPIC_API_KEY=None).chat("hi").outcome == "model_auth"
 
 
+@pytest.mark.extended
 def test_a_model_api_that_is_down(start):
     nobody = f"http://127.0.0.1:{free_port()}"
     story = start(ANTHROPIC_BASE_URL=nobody, CLAUDE_CODE_MAX_RETRIES=1).chat("hi")
@@ -56,6 +59,7 @@ def test_a_long_retry_after_is_not_waited_out(server):
         ),
     ],
 )
+@pytest.mark.extended
 def test_the_answer_arrives_whole_and_once(server, step, discarded):
     story = server.chat(script({"text": "So. ", **bash("true")}, {"text": ANSWER} | step))
     assert (story.prose, story.ending["reply"]) == (f"So. {ANSWER}", ANSWER)
@@ -65,11 +69,13 @@ def test_the_answer_arrives_whole_and_once(server, step, discarded):
 def test_a_background_command_does_not_end_the_turn_twice(server):
     detached = {"tools": [["Bash", {"command": "sleep 0.1", "run_in_background": True}]]}
     first = server.chat(script(detached, {"text": "First."}))
+    assert (first.outcome, first.prose) == ("complete", "First.")
     assert server.chat(script({"text": "Second."}), session_id=first.session_id).prose == "Second."
 
 
-def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start, any_wall):
-    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=any_wall)
+@pytest.mark.extended
+def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start, any_sandbox):
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=any_sandbox)
     exchange = server.ask(script({"text": "word ", "repeat": 999, "pace": 0.05}))
     exchange.until("text_delta")
     for pid in server.engines():
@@ -80,6 +86,7 @@ def test_a_killed_engine_ends_its_turn_and_leaves_no_helper(lab, start, any_wall
     eventually(lambda: not lab.processes())
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("bubblewrap")
 def test_an_engine_killed_as_it_starts_leaves_no_helper(lab, start):
     patch = {"claude_agent_sdk.ClaudeSDKClient.get_server_info": "killing_the_engine"}
@@ -89,6 +96,7 @@ def test_an_engine_killed_as_it_starts_leaves_no_helper(lab, start):
     eventually(lambda: not lab.processes(), 3)
 
 
+@pytest.mark.extended
 def test_a_start_clears_the_temp_files_of_a_killed_server_and_no_others(lab, start):
     server = start(ANALYST_WARM_ENGINES=1)
     server.chat(script(bash("touch $TMPDIR/draft")))
@@ -100,6 +108,7 @@ def test_a_start_clears_the_temp_files_of_a_killed_server_and_no_others(lab, sta
     assert not draft.exists()
 
 
+@pytest.mark.extended
 def test_a_frozen_engine_is_killed_when_its_turn_is_stopped(start):
     server = start(patch={"translator.EXIT_SECONDS": 0.2})
     exchange = server.ask(script({"text": "word ", "repeat": 9999, "pace": 0.05}))
@@ -111,6 +120,7 @@ def test_a_frozen_engine_is_killed_when_its_turn_is_stopped(start):
     assert not server.engines()
 
 
+@pytest.mark.extended
 def test_a_fault_in_our_own_code(start):
     server = start(patch={"translator.Translation._finished": None}, ANALYST_MAX_CONCURRENCY=1, ANALYST_WARM_ENGINES=1)
     server.has_planted_bug = True
@@ -127,6 +137,7 @@ def test_the_step_and_budget_limits_end_a_runaway(start):
     assert (budget["code"], budget["total_cost_usd"]) == ("max_budget", 3 * CALL_COST)
 
 
+@pytest.mark.extended
 def test_the_time_limit_stops_the_command_and_reports_what_was_made(lab, start):
     server = start(patch={"service.RunningTurn._publish": "timing_out_in_a_command"})
     story = server.chat(script(bash("sleep 99 & echo x > made.txt; wait")))
@@ -152,6 +163,7 @@ def test_each_turn_logs_one_line_with_no_prompt_and_no_secret(server):
 
 
 @pytest.mark.usefixtures("mounts")
+@pytest.mark.extended
 def test_a_full_disk_is_refused_or_owned_up_to_and_the_server_recovers(lab, start):
     store = lab.root / "store"
     server = start(mount=small_disk(store, "4m"), CLAUDE_CONFIG_DIR=store, ANALYST_WARM_ENGINES=1)

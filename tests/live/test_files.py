@@ -1,4 +1,4 @@
-"""Files in and out."""
+"""The /files routes: upload, download, list and delete."""
 
 import fcntl
 import http.client
@@ -86,6 +86,7 @@ def test_a_full_disk(lab, start):
     assert os.listdir(server.sees(small)) == ["a"]
 
 
+@pytest.mark.extended
 def test_a_large_upload_is_not_held_in_memory(lab, start):
     server = start()
     process, peak = psutil.Process(server.process.pid), []
@@ -192,6 +193,7 @@ def test_either_spelling_of_an_accent_reaches_the_file(server, folder):
     assert list(listed(server, folder)) == [mac("déjà/") + typed("café.csv"), typed("été/café.csv")]
     assert len(server.call("GET", f"/files?prefix={folder.name}/{quote(typed('déjà'))}").json()["files"]) == 1
     assert server.call("DELETE", f"/files/{folder.name}/{quote(typed('déjà'))}?recursive=true").status == 204
+    assert list(listed(server, folder)) == [typed("été/café.csv")]
 
 
 def test_a_download_ends_at_its_announced_length_or_visibly_short(server, folder):
@@ -256,6 +258,7 @@ def test_uploads_that_wait_for_the_lock_hold_up_no_turn(server, folder):
     assert [upload.finish().status for upload in uploads] == [201] * 50
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["d", "long-name-" * 5])
 def test_a_folder_that_is_too_deep_is_refused_and_left_whole(server, folder, name):
     (folder / "kept").touch()
@@ -271,7 +274,7 @@ def test_the_deepest_upload_can_be_deleted(server, folder):
     deepest = f"/files/{folder.name}/" + "d/" * (MAX_FOLDER_DEPTH - 1)
     assert server.call("PUT", f"{deepest}d/file", b"x").refusal() == (422, "invalid")
     assert server.call("PUT", f"{deepest}file", b"x").status == 201
-    assert server.call("DELETE", f"/files/{folder.name}?recursive=true").status == 204
+    assert server.call("DELETE", f"/files/{folder.name}?recursive=true").status == 204 and not folder.exists()
 
 
 @pytest.mark.usefixtures("mounts")

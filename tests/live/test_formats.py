@@ -1,5 +1,6 @@
 """What earlier releases stored still opens."""
 
+from tests.support.lab import put
 from tests.support.offline_model import CALL_COST, bash, script
 from tests.support.transcripts import plant
 
@@ -17,15 +18,14 @@ def test_a_format_1_conversation_is_listed_and_read_back(lab, start):
     assert history.turns == [] and server.rejoin(session_id).finish().refusal() == (404, "not_found")
 
 
-def test_a_format_1_conversation_is_continued_and_its_result_edited(lab, start):
-    session_id = plant(lab.root).stem
-    (lab.workspace / NOTE).parent.mkdir(parents=True)
-    (lab.workspace / NOTE).write_text("Millpond\n")
-    story = start().chat(script(bash(f"echo won >> {NOTE}"), {"recall": True}, text="Again."), session_id=session_id)
+def test_a_format_1_conversation_is_continued_and_its_result_edited(replica, shared_lab):
+    session_id = plant(shared_lab.root).stem
+    put(shared_lab.workspace / NOTE, "Millpond\n")
+    story = replica.chat(script(bash(f"echo won >> {NOTE}"), {"recall": True}, text="Again."), session_id=session_id)
     assert story.prose == "Which store did best in March? | Keep a note. | Again."
     assert (story.ending["files"], story.ending["total_cost_usd"]) == ([NOTE], 2 * CALL_COST)
     assert story.ending["usage"]["output_tokens"] == 80
-    assert (lab.workspace / NOTE).read_text() == "Millpond\nwon\n"
+    assert (shared_lab.workspace / NOTE).read_text() == "Millpond\nwon\n"
 
 
 def test_a_format_2_conversation_is_read_back_and_its_approval_answered(lab, start):
@@ -64,7 +64,7 @@ def test_a_format_4_conversation_is_told_afresh_once(lab, start):
     assert (server.history(session_id).questions, server.history(session_id).outcomes) == (["Hello."], ["complete"])
     for _ in range(2):
         server.chat(script({"text": "Fine."}), session_id=session_id)
-    told = str(lab.model_requests()[-1]["messages"])
+    told = str(lab.last_model_request()["messages"])
     assert (told.count("starts in February"), told.count("The catalogue, version")) == (2, 2)
 
 
@@ -77,5 +77,5 @@ def test_a_format_5_conversation_goes_on_from_its_pending_query_and_knows_which_
     assert (history.questions, history.outcomes) == (["Hello.", "Count the tills."], ["complete"] * 2)
     assert history.approval["tool_name"] == "Query"
     story = server.ask(None, session_id=session_id, approve=history.approval["approval_id"]).story()
-    told = str(lab.model_requests()[-1]["messages"])
+    told = str(lab.last_model_request()["messages"])
     assert "1000" in story.results[0] and '"b.csv" is gone' in told and "Hello." in told and "/clear" not in told

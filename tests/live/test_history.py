@@ -2,6 +2,8 @@
 
 import uuid
 
+import pytest
+
 from tests.support.lab import eventually
 from tests.support.offline_model import bash, gate, script
 from tests.support.transcripts import plant
@@ -63,6 +65,7 @@ def test_a_deleted_conversation_stays_gone_on_every_replica_and_its_files_stay(l
     assert not lab.transcripts() and (lab.workspace / "kept").exists()
 
 
+@pytest.mark.extended
 def test_a_conversation_whose_transcript_is_removed_in_mid_turn_stays_gone(lab, start):
     server = start()
     exchange = server.ask(script(bash("true"), gate(".go")))
@@ -73,6 +76,7 @@ def test_a_conversation_whose_transcript_is_removed_in_mid_turn_stays_gone(lab, 
     assert "deleted" in exchange.story().ending["message"] and not lab.transcripts() and server.sessions() == []
 
 
+@pytest.mark.extended
 def test_a_workspace_link_that_is_briefly_missing_loses_no_conversation(lab, start):
     (link := lab.root / "current").symlink_to(lab.workspace)
     server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_WORKSPACE=link)

@@ -1,11 +1,13 @@
-"""The analyst's tools reach a command of the real engine, behind each wall and with none."""
+"""The analyst's tools reach a command of the real engine, in each sandbox and with none."""
 
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from tests.support.lab import put
 from tests.support.offline_model import bash, script
 
-# It keeps its spilled blocks until the other conversation has spilled too, and then reads them.
+# This script keeps its spilled blocks until the other conversation has spilled too, and then reads them.
 SPILL = """import duckdb, os, sys, time
 seed = int(sys.argv[1])
 numbers = f"select hash(range, {seed}) as x from range(4000000)"
@@ -18,9 +20,10 @@ print({path.startswith(os.environ["TMPDIR"]) for (path,) in files})
 """
 
 
-def test_two_conversations_that_spill_at_once_get_right_sums_and_leave_nothing(lab, start, wall):
+@pytest.mark.extended
+def test_two_conversations_that_spill_at_once_get_right_sums_and_leave_nothing(lab, start, sandbox):
     put(lab.workspace / "spill.py", SPILL + "os._exit(0)  # as if it were stopped")
-    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=wall)
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=sandbox)
     with ThreadPoolExecutor() as threads:
         stories = list(threads.map(lambda seed: server.chat(script(bash(f"python3 spill.py {seed}"))), (0, 1)))
     assert [story.results for story in stories] == [["True\n{True}"]] * 2
@@ -28,13 +31,13 @@ def test_two_conversations_that_spill_at_once_get_right_sums_and_leave_nothing(l
     assert list(lab.root.rglob("duckdb*")) == []
 
 
-def test_a_command_has_the_kit_and_the_operators_python_too(lab, start, wall_or_none):
+def test_a_command_has_the_kit_and_the_operators_python_too(lab, start, sandbox_or_none):
     put(lab.root / "lib/sitecustomize.py", "NAME = 'theirs'")
     put(
         lab.workspace / "look.py",
         "import duckdb, sitecustomize\nprint(sitecustomize.NAME, duckdb.sql('from range(50)'))",
     )
-    server = start(ANALYST_SANDBOX=wall_or_none, PYTHONPATH=lab.root / "lib")
+    server = start(ANALYST_SANDBOX=sandbox_or_none, PYTHONPATH=lab.root / "lib")
     looked, path = server.chat(script(bash("python3 look.py"), bash("printenv PATH"))).results
     assert looked.startswith("theirs") and all(f" {row} " in looked for row in range(50))
     assert path.split(":")[0].endswith("analyst_kit/bin")

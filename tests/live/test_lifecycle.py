@@ -8,13 +8,14 @@ import time
 import psutil
 import pytest
 
+import service
 import translator
 from tests.support.lab import eventually
 from tests.support.offline_model import bash, script, tool
 
 
 def held(lab, server, gate="gate", **fields):
-    """A turn that sits in a tool until the file `gate` appears."""
+    """Begin a turn that sits in a tool until the file `gate` appears."""
     exchange = server.ask(script(bash(f"touch .at-{gate}; until [ -e {gate} ]; do sleep 0.05; done")), **fields)
     eventually((lab.workspace / f".at-{gate}").exists)
     return exchange
@@ -39,6 +40,7 @@ def test_hanging_up_in_a_tool_stops_the_command_and_the_agent(server, shared_lab
 
 
 @pytest.mark.parametrize("warm", [0, 1])
+@pytest.mark.extended
 def test_hanging_up_at_any_moment_frees_the_slot(lab, start, warm):
     server = start(ANALYST_WARM_ENGINES=warm, ANALYST_MAX_CONCURRENCY=1)
     moments = [None, "session_start", "text_delta"]
@@ -55,6 +57,7 @@ def test_hanging_up_at_any_moment_frees_the_slot(lab, start, warm):
 
 
 @pytest.mark.parametrize("patience", [3, 0], ids=["engine leaves", "engine killed"])
+@pytest.mark.extended
 def test_a_client_that_stops_reading_is_dropped(start, patience):
     server = start(patch={"service.STALL_SECONDS": 0.5, "translator.EXIT_SECONDS": patience})
     exchange = server.ask(script({"text": "é" * 2000 + " ", "repeat": 1500, **bash("sleep 99")}))
@@ -64,6 +67,7 @@ def test_a_client_that_stops_reading_is_dropped(start, patience):
     exchange.hang_up()
 
 
+@pytest.mark.extended
 def test_a_turn_stopped_in_a_flood_of_text_waits_for_its_engine(start):
     patch = {"service.RunningTurn._publish": "timing_out_at_the_word_stop"}
     server = start(patch=patch)
@@ -71,6 +75,7 @@ def test_a_turn_stopped_in_a_flood_of_text_waits_for_its_engine(start):
     assert ending["code"] == "timeout" and ending["total_cost_usd"] > 0 and not server.engines()
 
 
+@pytest.mark.extended
 def test_an_engine_that_is_slow_to_stop_still_reports_its_cost(lab, start):
     patch = {"claude_agent_sdk.ClaudeSDKClient.interrupt": "flagging_its_call", "translator.EXIT_SECONDS": 60}
     server = start(patch=patch)
@@ -84,6 +89,7 @@ def test_an_engine_that_is_slow_to_stop_still_reports_its_cost(lab, start):
     assert eventually(lambda: server.logged("turn"))[0]["cost_usd"] > 0
 
 
+@pytest.mark.extended
 def test_a_burst_fills_the_queue_before_any_is_refused(start):
     server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=60)
     server.process.send_signal(signal.SIGSTOP)  # so that all arrive in one tick
@@ -109,6 +115,7 @@ def test_the_queue_is_short_bounded_and_first_come(lab, start):
 
 
 @pytest.mark.parametrize("seconds", [0, 0.2])
+@pytest.mark.extended
 def test_waiting_too_long_is_refused_before_any_stream(lab, start, seconds):
     server = start(ANALYST_MAX_CONCURRENCY=1, ANALYST_QUEUE_SECONDS=seconds)
     first = held(lab, server)
@@ -127,9 +134,25 @@ def test_sigterm_refuses_the_queue_and_lets_a_turn_finish(lab, start):
     server.process.wait(20)
 
 
-def test_sigterm_ends_the_turns_that_outlast_the_grace(lab, start, any_wall):
+@pytest.mark.extended
+def test_sigterm_closes_idle_engines_during_the_grace(lab, start):
+    server = start(ANALYST_WARM_ENGINES=2, ANALYST_SHUTDOWN_SECONDS=600)
+    running = held(lab, server)
+    eventually(lambda: server.health()["idle"])
+    server.process.terminate()
+    eventually(lambda: len(server.engines()) == 1)
+    (lab.workspace / "gate").touch()
+    assert running.story().outcome == "complete"
+
+
+def test_the_default_shutdown_ends_a_second_before_dockers_kill_even_with_a_stuck_engine():
+    assert service.Settings().shutdown_seconds + translator.EXIT_SECONDS + service.SEND_ENDINGS_SECONDS < 9
+
+
+@pytest.mark.extended
+def test_sigterm_ends_the_turns_that_outlast_the_grace(lab, start, any_sandbox):
     server = start(
-        ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SHUTDOWN_SECONDS=0.3, ANALYST_SANDBOX=any_wall
+        ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SHUTDOWN_SECONDS=0.3, ANALYST_SANDBOX=any_sandbox
     )
     streamed, unstreamed = held(lab, server, "never"), held(lab, server, "nor", stream=False)
     server.process.terminate()
@@ -141,8 +164,9 @@ def test_sigterm_ends_the_turns_that_outlast_the_grace(lab, start, any_wall):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_the_whole_group_is_a_shutdown(lab, start, any_wall, number):
-    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SHUTDOWN_SECONDS=600, ANALYST_SANDBOX=any_wall)
+@pytest.mark.extended
+def test_a_signal_to_the_whole_group_is_a_shutdown(lab, start, any_sandbox, number):
+    server = start(ANALYST_WARM_ENGINES=1, ANALYST_SHUTDOWN_SECONDS=600, ANALYST_SANDBOX=any_sandbox)
     exchange = held(lab, server)
     os.killpg(server.process.pid, number)
     assert exchange.story().outcome == "shutting_down"
@@ -161,6 +185,7 @@ def test_ctrl_c_cuts_the_grace_period_short_and_may_be_pressed_again(lab, start)
     assert "Application shutdown complete" in server.log() and not lab.processes()
 
 
+@pytest.mark.extended
 def test_an_unfinished_upload_and_an_unread_answer_do_not_hold_up_ctrl_c(lab, start):
     server = start(patch={"service.USAGE": "enlarged"})
     unread = server.send("GET", "/")

@@ -13,7 +13,7 @@ from tests.support.offline_model import CALL_COST, TOO_LONG, bash, script
 
 
 def say(server, words, session_id=None):
-    """The conversation's id and every prompt that the model saw. Each such turn is one model call."""
+    """Run a turn of one model call, and return the conversation's id and every prompt that the model saw."""
     story = server.chat(script({"recall": True}, text=words), session_id=session_id)
     assert (story.outcome, story.ending["total_cost_usd"]) == ("complete", CALL_COST)
     assert session_id in (None, story.session_id)
@@ -38,6 +38,7 @@ def test_parallel_conversations_never_mix(server):
     assert [prompts for _, prompts in ends] == [[name, "again"] for name in names]
 
 
+@pytest.mark.extended
 def test_a_new_conversation_starts_in_the_workspace(start, lab):
     server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1)
     for _ in range(3):
@@ -53,6 +54,7 @@ def test_a_conversation_survives_a_shutdown_and_a_kill(start):
     assert say(start(), "c", session_id)[1] == ["a", "b", "c"]
 
 
+@pytest.mark.extended
 def test_warm_and_cold_replicas_take_turns_with_none_missing(shared_lab, server, replica):
     other = shared_lab.start(ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX="off", ANALYST_CATALOGUE="false")
     session_id, words = None, list("abcde")
@@ -75,6 +77,7 @@ def compact_elsewhere(home, away):
     return session_id
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("signalled", [False, True])
 def test_an_engine_that_the_conversation_left_behind_costs_it_no_turn(lab, start, signalled):
     home, away = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=2), start()
@@ -92,15 +95,16 @@ def test_an_engine_that_the_conversation_left_behind_costs_it_no_turn(lab, start
     assert [say(away, "c", session_id)[1][-2:] for session_id in sessions] == [["b", "c"]] * 2
 
 
+@pytest.mark.extended
 def test_a_warm_engines_first_question_has_nothing_before_it_even_after_a_kill(lab, start):
     server = start(ANALYST_WARM_ENGINES=1)
     eventually(lambda: server.health()["idle"])
     session_id, _ = say(server, "a")
-    assert not re.search("/clear|local-command", str(lab.model_requests()[-1]["messages"]))
+    assert not re.search("/clear|local-command", str(lab.last_model_request()["messages"]))
     for pid in server.engines():
         os.kill(pid, signal.SIGKILL)
     assert say(server, "b", session_id)[1] == ["a", "b"]
-    assert not re.search("/clear|local-command", str(lab.model_requests()[-1]["messages"]))
+    assert not re.search("/clear|local-command", str(lab.last_model_request()["messages"]))
 
 
 def test_a_follow_up_sent_the_instant_of_a_hang_up_or_a_failure_goes_on(server, shared_lab):
@@ -134,6 +138,7 @@ def test_another_workspaces_conversation_is_unknown_even_in_the_same_store(lab, 
     assert len(list(lab.root.glob(f"store/projects/*/{session_id}.jsonl"))) == 1
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["cafe\u0301 \U0001f4ca", "\U0001f4ca" + "long" * 50], ids=["short", "long"])
 def test_a_workspace_with_an_unusual_name_remembers(lab, start, name):
     (workspace := lab.workspace / name).mkdir()
@@ -142,6 +147,7 @@ def test_a_workspace_with_an_unusual_name_remembers(lab, start, name):
     assert say(server, "b", session_id)[1] == ["a", "b"] and len(server.sessions()) == 1
 
 
+@pytest.mark.extended
 def test_a_follow_up_has_half_the_budget_whatever_was_spent(start):
     server, session_id = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_BUDGET_USD=4.5 * CALL_COST), None
     for _ in range(4):
@@ -150,15 +156,16 @@ def test_a_follow_up_has_half_the_budget_whatever_was_spent(start):
         session_id = story.session_id
 
 
-def test_a_linked_workspace_and_a_store_with_a_loose_accent(lab, start, any_wall):
+@pytest.mark.extended
+def test_a_linked_workspace_and_a_store_with_a_loose_accent(lab, start, any_sandbox):
     (link := lab.root / "link").symlink_to(lab.workspace)
     server = start(
         ANALYST_CATALOGUE="true",
         ANALYST_WORKSPACE=link,
         CLAUDE_CONFIG_DIR=lab.root / "re\u0301glages",
-        ANALYST_SANDBOX=any_wall,
+        ANALYST_SANDBOX=any_sandbox,
     )
     session_id, _ = say(server, "a")
-    told = str(lab.model_requests()[-1]["messages"])
+    told = str(lab.last_model_request()["messages"])
     assert str(lab.workspace) in told and str(link) not in told
     assert len(server.history(session_id).questions) == 1

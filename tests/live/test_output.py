@@ -54,7 +54,9 @@ def answer(**output):
     return {"tools": [["StructuredOutput", output]]}
 
 
-@pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "pydantic" else pytest.mark.extended) for name in WRITTEN]
+)
 def test_a_schema_as_its_library_writes_it(server, name):
     schema, output = WRITTEN[name]["schema"], WRITTEN[name]["output"]
     story = server.chat(script(answer(wrong=1), answer(**output)), output_schema=schema)
@@ -101,6 +103,7 @@ IDS = {"type": "object", "properties": {"id": {"type": "integer"}, "ids": {"type
 
 
 @pytest.mark.parametrize("piece", [None, 7])
+@pytest.mark.extended
 def test_large_integers_are_exact(server, piece):
     output = {"id": LARGE, "ids": [{"of": -(2**53) - 1}, 10**21 + 1, 0.5, 1e300, str(LARGE)]}
     steps = answer(id="wrong", ids=[LARGE + 1]), answer(**output) | {"piece": piece}
@@ -139,11 +142,13 @@ def test_a_schema_that_the_api_refuses_is_named_with_the_reason(server, shared_l
         ({"text": "Four.", **answer(total=4)}, {"output_schema": TOTAL}, "max_budget"),
     ],
 )
+@pytest.mark.extended
 def test_the_call_that_passes_the_budget_counts_only_if_it_finishes_a_prose_answer(server, step, fields, outcome):
     story = server.chat(script(step), max_budget_usd=CALL_COST / 2, **fields)
     assert (story.outcome, story.ending["total_cost_usd"]) == (outcome, CALL_COST)
 
 
+@pytest.mark.extended
 def test_restored_digits_never_break_the_schema(server):
     schema = {"type": "object", "properties": {"id": {"type": "integer", "maximum": 2**53}}}
     assert server.chat(script(answer(id=2**53 + 1)), output_schema=schema).outcome == "bad_output"

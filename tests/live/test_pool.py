@@ -1,4 +1,4 @@
-"""The engines' lives."""
+"""The pool of engines: how they are started, reused, replaced and closed."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import signal
 import tempfile
 
 import psutil
+import pytest
 
 from tests.support.lab import eventually
 from tests.support.offline_model import bash, script
@@ -31,6 +32,7 @@ def test_engines_start_ahead_and_are_reused(start):
     assert len({engine_of(server)[0] for _ in range(5)}) <= 3
 
 
+@pytest.mark.extended
 def test_conversations_keep_their_engines_until_the_cap_and_then_the_longest_idle_gives_way(start):
     server = start(ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=3)
     team = [engine_of(server) for _ in range(3)]
@@ -43,33 +45,36 @@ def test_conversations_keep_their_engines_until_the_cap_and_then_the_longest_idl
     assert engine_of(server, session_id=team[0][1]) == team[0]
 
 
-def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(lab, start, wall):
+@pytest.mark.extended
+def test_every_conversation_opens_with_the_same_bytes_and_a_resume_adds_little(lab, start, sandbox):
     openings, sizes, session_id = set(), [], None
     (lab.workspace / ".claude/.cc-writes").mkdir(parents=True)  # as after a workspace's first command
     for _ in range(2):
-        server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=wall)
+        server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_SANDBOX=sandbox)
         settled(server, 1)
         newest = server.chat(script(bash("true"))).session_id
-        request = lab.model_requests()[-1]
+        request = lab.last_model_request()
         whole = json.dumps([request["tools"], request["system"][1:], request["messages"][0]["content"]])
         openings.add(whole[: whole.index("A question.")])
         server.chat(script(), session_id=(session_id := session_id or newest))
-        sizes.append(len(json.dumps(lab.model_requests()[-1]["messages"])))
+        sizes.append(len(json.dumps(lab.last_model_request()["messages"])))
         server.stop()
     assert len(openings) == 1 and sizes[1] - sizes[0] < 1000
 
 
-def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start, wall):
-    server, other = (start(ANALYST_WARM_ENGINES=warm, ANALYST_SANDBOX=wall) for warm in (1, 0))
+@pytest.mark.extended
+def test_engines_have_their_own_tmpdir_and_outlive_another_servers_exit(start, sandbox):
+    server, other = (start(ANALYST_WARM_ENGINES=warm, ANALYST_SANDBOX=sandbox) for warm in (1, 0))
     first = server.chat(script(bash("touch $TMPDIR/draft")))
     assert other.chat(script(bash("ls $TMPDIR | grep -c draft; true"))).results == ["0"]
     other.stop()
     assert server.chat(script(bash("ls $TMPDIR | grep draft")), session_id=first.session_id).results == ["draft"]
 
 
-def test_a_temp_cleaner_costs_nothing(lab, start, any_wall):
+@pytest.mark.extended
+def test_a_temp_cleaner_costs_nothing(lab, start, any_sandbox):
     server = start(
-        ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1, ANALYST_SANDBOX=any_wall
+        ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1, ANALYST_MAX_CONCURRENCY=1, ANALYST_SANDBOX=any_sandbox
     )
     session_id = server.chat(script()).session_id
     for victims in ("analyst-*", "analyst-*/engine-*", "analyst-*/commands-*"):
@@ -85,12 +90,14 @@ def test_a_temp_cleaner_costs_nothing(lab, start, any_wall):
             assert story.results == ["fine"], victims
 
 
+@pytest.mark.extended
 def test_with_no_warm_engines_each_turn_has_its_own(start):
     server = start(ANALYST_WARM_ENGINES=0)
     first, session_id = engine_of(server)
     assert engine_of(server, session_id=session_id)[0] != first and not server.engines()
 
 
+@pytest.mark.extended
 def test_their_number_is_bounded_and_falls_back(lab, start):
     patch = {"claude_agent_sdk.ClaudeSDKClient.connect": "counting_engines"}
     server = start(
@@ -105,6 +112,7 @@ def test_their_number_is_bounded_and_falls_back(lab, start):
     assert set(lab.transcripts()) == set(sessions)  # a clear's empty conversation is not left behind
 
 
+@pytest.mark.extended
 def test_an_engine_is_retired_after_a_failed_turn_and_after_many_turns(start):
     server = start(patch={"translator.TURNS_PER_ENGINE": 2}, ANALYST_WARM_ENGINES=1)
     failing = server.chat(script(WHICH_ENGINE, {"status": 400}))
@@ -113,6 +121,7 @@ def test_an_engine_is_retired_after_a_failed_turn_and_after_many_turns(start):
     assert engine_of(server, session_id=session_id)[0] == engine and engine not in server.engines()
 
 
+@pytest.mark.extended
 def test_a_replaced_workspace_gets_new_engines(lab, start):
     server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1)
     settled(server, 1)
@@ -122,13 +131,15 @@ def test_a_replaced_workspace_gets_new_engines(lab, start):
     assert server.chat(script(bash("ls *.csv"))).results == ["new.csv"]
 
 
+@pytest.mark.extended
 def test_an_engine_that_died_unnoticed_costs_the_client_nothing(start):
-    server = start(patch={"translator.Process.fit": "always_true"}, ANALYST_WARM_ENGINES=2)
+    server = start(patch={"translator.Process.is_usable": "always_true"}, ANALYST_WARM_ENGINES=2)
     for pid in settled(server, 2):
         os.kill(pid, signal.SIGKILL)
     assert server.chat(script({"text": "Fine."})).prose == "Fine."
 
 
+@pytest.mark.extended
 def test_engines_that_froze_while_idle_cost_a_client_one_wait(start):
     server = start(patch={"translator.STUCK_SECONDS": 2}, ANALYST_WARM_ENGINES=1)
     _, session_id = engine_of(server)
@@ -140,6 +151,7 @@ def test_engines_that_froze_while_idle_cost_a_client_one_wait(start):
     assert not frozen & server.engines()
 
 
+@pytest.mark.extended
 def test_an_engine_frozen_at_its_start_is_killed_at_ctrl_c(lab, start):
     server = start(
         patch={"claude_agent_sdk.ClaudeSDKClient.connect": "frozen_at_birth", "translator.EXIT_SECONDS": 0},
@@ -150,6 +162,7 @@ def test_an_engine_frozen_at_its_start_is_killed_at_ctrl_c(lab, start):
     assert not lab.processes() and not server.logged("sdk")[1:] and "still running" not in server.log()
 
 
+@pytest.mark.extended
 def test_an_engine_that_leaves_quietly_as_it_starts_holds_up_neither_a_turn_nor_ctrl_c(lab, start):
     server = start(patch={"translator.engine_options": "leaving_quietly"}, ANALYST_WARM_ENGINES=1)
     assert [event["code"] for event in server.chat("hi").events] == ["engine_failed"]
@@ -158,6 +171,7 @@ def test_an_engine_that_leaves_quietly_as_it_starts_holds_up_neither_a_turn_nor_
     assert "Application shutdown complete" in server.log() and not lab.processes()
 
 
+@pytest.mark.extended
 def test_an_engine_that_cannot_start_is_reported_retried_slowly_and_recovers(lab, start):
     broken = lab.root / "broken"
     broken.touch()
@@ -173,6 +187,7 @@ def test_an_engine_that_cannot_start_is_reported_retried_slowly_and_recovers(lab
     eventually(lambda: server.call("GET", "/healthz").status == 200, 40)
 
 
+@pytest.mark.extended
 def test_an_engine_that_is_closed_as_it_is_cleared_leaves_no_empty_conversation(lab, start):
     server = start(patch={"claude_agent_sdk.ClaudeSDKClient.query": "never_returning"}, ANALYST_WARM_ENGINES=1)
     eventually(lambda: (lab.root / "sent").exists() and lab.transcripts())
@@ -180,6 +195,7 @@ def test_an_engine_that_is_closed_as_it_is_cleared_leaves_no_empty_conversation(
     assert not lab.transcripts()
 
 
+@pytest.mark.extended
 def test_an_engine_is_not_started_beside_a_command_while_enough_are_ready(lab, start):
     server = start(ANALYST_WARM_ENGINES=3, patch={"translator.LULL_SECONDS": 0.5, "translator.TEND_SECONDS": 0.01})
     eventually(lambda: server.health()["idle"] == 3)

@@ -23,14 +23,15 @@ def query(sql, **more):
 
 
 def told(lab):
-    return json.dumps(lab.model_requests()[-1]["messages"])
+    return json.dumps(lab.last_model_request()["messages"])
 
 
-def test_rows_are_saved_and_joined_to_a_file_and_nobody_has_the_password(lab, postgres, wall):
-    if wall == "landlock":  # a file that no setting names would rightly be readable
+@pytest.mark.extended
+def test_rows_are_saved_and_joined_to_a_file_and_nobody_has_the_password(lab, postgres, sandbox):
+    if sandbox == "landlock":  # a file that no setting names would rightly be readable
         put(lab.root / "url", postgres.url() + "\n")
     given = {"bubblewrap": {"ANALYST_DATABASE_URL": postgres.url()}, "landlock": {"ANALYST_DATABASE_URL_FILE": "url"}}
-    server = lab.start(ANALYST_SANDBOX=wall, ANALYST_READABLE=lab.root, ANALYST_WARM_ENGINES=1, **given[wall])
+    server = lab.start(ANALYST_SANDBOX=sandbox, ANALYST_READABLE=lab.root, ANALYST_WARM_ENGINES=1, **given[sandbox])
     eventually(lambda: server.health()["idle"])
     saving = query("select store_id, sum(paid) as paid from tills group by 1", save_as="paid")
     look = bash(f"env; cat {lab.root}/url /proc/*/environ /proc/*/cmdline 2>&1 | grep -ao '[/]/reader:.*@'")
@@ -48,7 +49,8 @@ def test_rows_are_saved_and_joined_to_a_file_and_nobody_has_the_password(lab, po
     assert PASSWORD not in str([engines, stored, told(lab), server.log()]) and not server.logged("unknown_setting")
 
 
-@pytest.mark.usefixtures("any_wall")
+@pytest.mark.usefixtures("any_sandbox")
+@pytest.mark.extended
 def test_a_save_that_fails_loses_nothing_and_follows_no_link(lab, postgres):
     server = lab.start(ANALYST_DATABASE_URL=postgres.url(), ANALYST_WARM_ENGINES=0, ANALYST_CATALOGUE="false")
     before = (lab.workspace / "stores.csv").read_bytes()
@@ -66,12 +68,14 @@ def test_a_save_that_fails_loses_nothing_and_follows_no_link(lab, postgres):
     story = server.chat(script(plant, {"tools": refused}, query("select 1 / 0", save_as="kept.parquet")))
     assert [each["is_error"] for each in story.of("tool_result")] == [False] + [True] * 8
     assert all("plain name" in each for each in story.results[1:7]) and "too long" in story.results[7]
+    assert ["is still there" in each for each in story.results[1:]] == [False] * 7 + [True]
     own = lab.workspace / "out" / story.session_id
     assert sorted(os.listdir(own)) == ["folder.parquet", "kept.parquet", "link.parquet"]
     assert ((own / "kept.parquet").read_text(), (own / "link.parquet").read_bytes()) == ("old\n", before)
     assert "line_id" not in told(lab)
 
 
+@pytest.mark.extended
 def test_a_query_obeys_the_mode_and_ends_with_its_turn_or_its_server(lab, start, postgres):
     server = start(ANALYST_DATABASE_URL=postgres.url(), patch={"service.QUERIES_AT_ONCE": 1})
     asked = server.chat(script(query("select 41 + 1 as n")), mode="approve")
@@ -79,23 +83,25 @@ def test_a_query_obeys_the_mode_and_ends_with_its_turn_or_its_server(lab, start,
     assert "42" in server.yes(asked).story().results[0]
     assert "only plans" in server.chat(script(query("select 1")), mode="plan").results[0]
 
-    slow, waiting = (server.ask(script(query("select pg_sleep(60)", save_as=name))) for name in ("a", "b"))
-    ids = [each.until("session_start")["session_id"] for each in (slow, waiting)]
-    for each in (slow, waiting):
-        each.until("tool_use_start")
-    eventually(lambda: postgres.ask(SLEEPING) == "1")
-    (draft,) = lab.workspace.glob("out/*/.upload-*")  # the other has no place yet
+    turns, ids = [], []
+    for name in ("slow", "waiting"):
+        turns.append(server.ask(script(query("select pg_sleep(60)", save_as=name))))
+        ids.append(turns[-1].until("session_start")["session_id"])
+        turns[-1].until("tool_use_start")
+        eventually(lambda: postgres.ask(SLEEPING) == "1")
     first = postgres.ask("select pid from pg_stat_activity where wait_event = 'PgSleep'")
-    assert server.stop_turn(draft.parent.name).json()["code"] == "stopped" and draft.parent.name in ids
+    (draft,) = eventually(lambda: list(lab.workspace.glob(f"out/{ids[0]}/.upload-*")))
+    assert server.stop_turn(ids[0]).json()["code"] == "stopped"
     eventually(lambda: postgres.ask("select pid from pg_stat_activity where wait_event = 'PgSleep'") not in ("", first))
     assert not draft.exists() and postgres.ask(SLEEPING) == "1"
     server.stop(signal.SIGKILL)
     eventually(lambda: postgres.ask(SLEEPING) == "0")
     assert not list(lab.workspace.rglob("*.parquet"))
-    for each in (slow, waiting):
+    for each in turns:
         each.hang_up()
 
 
+@pytest.mark.extended
 def test_a_database_that_is_down_stops_nothing_else_and_a_change_is_told_alone(lab, start, postgres):
     postgres.stop()
     try:
@@ -123,6 +129,7 @@ def test_a_database_that_is_down_stops_nothing_else_and_a_change_is_told_alone(l
         (f"postgres://me:{PASSWORD}@[/", "URL"),
     ],
 )
+@pytest.mark.extended
 def test_a_url_that_cannot_be_used_stops_the_start(lab, postgres, url, cause):
     line = lab.refusal_to_start(ANALYST_DATABASE_URL=url or postgres.url(ADMIN), ANALYST_SANDBOX="off")
     assert line.startswith("ANALYST_DATABASE_URL") and cause in line and PASSWORD not in line

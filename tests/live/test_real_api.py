@@ -31,11 +31,13 @@ def test_a_spend_limit_is_named_at_once_and_not_held_against_a_later_rush(server
     assert rushed.prose == "Fine."
 
 
+@pytest.mark.extended
 def test_a_logins_limit(start):
     server = start(ANTHROPIC_API_KEY=None, CLAUDE_CODE_OAUTH_TOKEN="offline-dummy-login")
     assert_incurable(server.chat(script({"status": 429, "headers": LOGIN_LIMIT})), "model_error", "until 2100-01-01")
 
 
+@pytest.mark.extended
 def test_an_untrusted_certificate(lab, start):
     make = [program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
     subprocess.run([*make, "-keyout", "key", "-out", "cert"], cwd=lab.root, check=True, capture_output=True)
@@ -49,6 +51,7 @@ def test_an_untrusted_certificate(lab, start):
     assert_incurable(story, "model_error", "NODE_EXTRA_CA_CERTS")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("credentials", [{}, {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}])
 def test_bedrock_gets_a_mapped_name_and_its_refusal_is_about_cloud_credentials(lab, start, credentials):
     on_loopback = dict.fromkeys(("ANTHROPIC_BEDROCK_BASE_URL", "AWS_ENDPOINT_URL"), lab.model.url)
@@ -59,6 +62,7 @@ def test_bedrock_gets_a_mapped_name_and_its_refusal_is_about_cloud_credentials(l
     assert names == ({"us.anthropic.claude-haiku-4-5-20251001-v1:0"} if credentials else set())
 
 
+@pytest.mark.extended
 def test_no_other_model_answers_after_a_refusal(lab, start):
     server = start(ANALYST_MODEL="claude-opus-5-5")
     story = server.chat(script({"text": "Half an answer.", "stop_reason": "refusal"}))
@@ -84,11 +88,12 @@ def test_compaction_is_told_and_counted_and_history_keeps_all(server):
     assert (history.questions, history.prose) == ([*questions, last], "One.Two.Three.")
 
 
-@pytest.mark.parametrize("mode", ["auto", "plan"])
+@pytest.mark.parametrize("mode", [pytest.param("auto", marks=pytest.mark.extended), "plan"])
+@pytest.mark.extended
 def test_after_a_compaction_in_mid_turn_the_model_is_told_its_folder_and_mode_again(server, shared_lab, mode):
     look = tool("Glob", pattern="none")
     story = server.chat(script(look, look, {"text": "Late.", "tries": [TOO_LONG]}), mode=mode)
-    told = json.dumps(shared_lab.model_requests()[-1]["messages"])
+    told = json.dumps(shared_lab.last_model_request()["messages"])
     assert story.of("compacting") and "#script" not in told
     assert f"Your folder is out/{story.session_id}/" in told
     assert ("change nothing" in told) == (mode == "plan")
@@ -105,6 +110,7 @@ def test_a_call_with_no_words_can_be_the_whole_job_but_not_a_plan(server, mode, 
     assert server.chat(script(tool("Glob", pattern="none"), {}), mode=mode).outcome == outcome
 
 
+@pytest.mark.extended
 def test_a_refused_foundry_key_is_given_its_own_cure(lab, start):
     foundry = {"CLAUDE_CODE_USE_FOUNDRY": 1, "ANTHROPIC_FOUNDRY_BASE_URL": lab.model.url}
     server = start(**foundry, ANTHROPIC_FOUNDRY_API_KEY="offline-dummy-key", ANTHROPIC_API_KEY=None)

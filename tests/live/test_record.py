@@ -18,6 +18,7 @@ def in_a_command(lab, server, **fields):
     return exchange, session_id
 
 
+@pytest.mark.extended
 def test_history_has_each_turns_ending_and_place_after_a_restart(lab, start):
     server = start(ANALYST_WARM_ENGINES=1)
     exchange, session_id = in_a_command(lab, server)
@@ -93,9 +94,10 @@ def test_of_requests_at_once_one_follow_up_runs_and_a_key_runs_once(server, repl
     eventually(lambda: not server.history(stories[0].session_id).running)
 
 
-@pytest.mark.parametrize("wall_or_none", ["off", "any_wall"], indirect=True)
-def test_a_killed_servers_work_stops_and_its_turn_is_interrupted(lab, start, wall_or_none):
-    one, other = start(ANALYST_SANDBOX=wall_or_none), start()
+@pytest.mark.parametrize("sandbox_or_none", ["off", "any_sandbox"], indirect=True)
+@pytest.mark.extended
+def test_a_killed_servers_work_stops_and_its_turn_is_interrupted(lab, start, sandbox_or_none):
+    one, other = start(ANALYST_SANDBOX=sandbox_or_none), start()
     question = script(bash("sleep 81"), text="First.")
     exchange = one.ask(question, key="key")
     session_id = exchange.until("session_start")["session_id"]
@@ -113,6 +115,7 @@ def test_a_killed_servers_work_stops_and_its_turn_is_interrupted(lab, start, wal
     assert other.chat(script({"recall": True}, text="Next."), session_id=session_id).prose == "First. | Next."
 
 
+@pytest.mark.extended
 def test_a_shutdown_is_not_held_up_by_readers_of_another_replicas_turn(lab, start):
     one, other = start(), start()
     exchange, session_id = in_a_command(lab, one)
@@ -126,6 +129,7 @@ def test_a_shutdown_is_not_held_up_by_readers_of_another_replicas_turn(lab, star
         each.hang_up()
 
 
+@pytest.mark.extended
 def test_a_turn_is_billed_alone_if_another_replicas_engine_leaves_as_its_own_starts(lab, start):
     old = start(ANALYST_WARM_ENGINES=1)
     new = start(patch={"translator.Process.start": "waiting_for_a_flag"})

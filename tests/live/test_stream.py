@@ -70,7 +70,7 @@ def test_a_turn_is_told_in_order(server, shared_lab):
     assert [event["type"] for event in story.events] == kinds.split()
     assert story.of("tool_use_start")[0]["tool_input"] == {"command": "echo 42"} and story.results == ["42"]
     assert (story.ending["reply"], story.ending["total_cost_usd"]) == ("It is 42.", 2 * CALL_COST)
-    request = shared_lab.model_requests()[-1]
+    request = shared_lab.last_model_request()
     assert sorted(each["name"] for each in request["tools"]) == ["Bash", "Edit", "Glob", "Grep", "Read", "Write"]
     assert request["model"] == "claude-haiku-4-5" and "careful data analyst" in str(request["system"])
 
@@ -83,11 +83,13 @@ def test_every_tool_works(server):
             tool("Read", file_path=f"{folder}/note.txt"),
             tool("Glob", pattern=f"{folder}/*.txt"),
             tool("Grep", pattern="need.e", path=folder),
+            tool("Edit", file_path=f"{folder}/note.txt", old_string="needle", new_string="thread"),
             bash("exit 3"),
         )
     )
-    assert [event["is_error"] for event in story.of("tool_result")] == [False, False, False, False, True]
+    assert [event["is_error"] for event in story.of("tool_result")] == [False] * 5 + [True]
     assert "needle" in story.results[1] and "note.txt" in story.results[2] and "note.txt" in story.results[3]
+    assert server.call("GET", f"/files/{folder}/note.txt").body == b"thread"
 
 
 def test_unstreamed_turns_give_the_ending_alone(server):
@@ -146,6 +148,7 @@ def test_refusals_share_one_body_and_never_reach_the_model(server, shared_lab):
     assert shared_lab.model_requests() == before
 
 
+@pytest.mark.extended
 def test_a_missing_workspace_is_reported_until_it_is_back(lab, start):
     away = lab.workspace.rename(lab.root / "away")
     server = start(ANALYST_CATALOGUE="true", ANALYST_WARM_ENGINES=1)

@@ -1,4 +1,4 @@
-"""Failures of the model API: the step that causes each, what the engine then says, and what the client must get."""
+"""Model API failures: the step that causes each, the engine's recorded messages, and the error for the client."""
 
 import json
 from typing import NamedTuple

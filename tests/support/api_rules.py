@@ -11,7 +11,7 @@ MAX_BODY_BYTES = 32_000_000
 MAX_CACHE_MARKS = 4
 MIN_THINKING_TOKENS = 1024
 PROPERTY_KEY = "^[a-zA-Z0-9_.-]{1,64}$"
-SCHEMA_FAULT = re.compile(r"tools\.\d+\.custom\.input_schema")  # the only kind that a caller can cause
+SCHEMA_FAULT = re.compile(r"tools\.\d+\.custom\.input_schema")  # the only fault that the service's client can cause
 
 
 class Refusal(NamedTuple):
@@ -20,7 +20,7 @@ class Refusal(NamedTuple):
 
 
 def refusal_of(body):
-    """The API's answer to the first fault in these bytes, or None if they are sound."""
+    """Return the API's refusal for the first fault in a request body, or None if the body is valid."""
     if len(body) > MAX_BODY_BYTES:
         return Refusal(413, "Request exceeds the maximum size")
     request = json.loads(body)
@@ -32,7 +32,7 @@ def blocks_in(content):
 
 
 def placed_blocks(request):
-    """Each block with its place, those inside a tool's result included."""
+    """Yield the path and the content of each block in the request, including those inside a tool's result."""
     for number, block in enumerate(blocks_in(request.get("system") or [])):
         yield f"system.{number}", block
     for index, message in enumerate(request["messages"]):
@@ -58,7 +58,7 @@ def results_in(messages):
 
 
 def lone_surrogate(request):
-    if re.search("[\ud800-\udfff]", json.dumps(request, ensure_ascii=False)):  # parsing has joined the pairs
+    if re.search("[\ud800-\udfff]", json.dumps(request, ensure_ascii=False)):  # parsing has joined every valid pair
         yield "The request body is not valid JSON: a string has an unpaired surrogate"
 
 
@@ -68,7 +68,10 @@ def first_message_not_the_users(request):
 
 
 def last_message_not_the_users(request):
-    """Newer models take system messages after the user's, and the engine sends them its notes that way."""
+    """Yield a fault unless the user speaks last.
+
+    System messages do not count: newer models accept them after the user's, and the engine sends its notes that way.
+    """
     speakers = [message["role"] for message in request["messages"] if message["role"] != "system"]
     if speakers and speakers[-1] != "user":
         yield "messages: the conversation must end with a user message"

@@ -9,7 +9,7 @@ from tests.support.grammar import History, Story
 
 
 class Exchange:
-    """One request. The answer is read only when asked for."""
+    """One HTTP request, sent at once. Its response is read only when a method asks for it."""
 
     def __init__(self, port, method, path, body=None, headers=None):
         self.seen, self.ids = [], []
@@ -27,7 +27,7 @@ class Exchange:
         return self._response
 
     def finish(self):
-        """Read an answer that is not a stream."""
+        """Read the whole of a response that is not a stream, and close the connection."""
         self.status, self.headers, self.body = self.response.status, self.response.headers, self.response.read()
         self.hang_up()
         return self

@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
-from service import Context, Question, Scheduler, Settings
+from service import Components, Context, Question, Settings, Workspace, health
 from tests.support.grammar import Story
 from translator import Approvals, Transcript, Transcripts, config_dir
 
@@ -15,6 +15,8 @@ class FakePool:
         self.transcripts = Mock(Transcripts, size=lambda _: 1, folders=lambda: [config_dir()])
         self.transcripts.path.return_value = config_dir() / "transcript.jsonl"
         self.approvals = Approvals(self.transcripts)
+        self.config, self.warmer = Mock(sandbox=None), Mock()
+        self.engines = Mock(release=AsyncMock(), idle={}, start_problem=None)
 
     def play(self, *messages):
         for message in messages:
@@ -23,11 +25,8 @@ class FakePool:
     async def look_up(self, session_id):
         return Transcript()
 
-    def why_none_could_start(self):
+    def why_no_engine_can_start(self):
         return None
-
-    async def release(self, session_id):
-        pass
 
     async def run(self, job, translation):
         self.jobs.append(job)
@@ -40,10 +39,19 @@ class FakePool:
             raise translation.failure
 
 
-def scheduler_on(pool, **settings):
+def components_on(pool, **settings):
     settings = Settings(catalogue=False, **settings)
     config = Mock(bounds=settings.bounds, workspace=settings.workspace)
-    return Scheduler(settings, pool, Context(settings, config, None))
+    return Components(settings, Workspace(settings.bounds), pool, Context(settings, config, None))
+
+
+def scheduler_on(pool, **settings):
+    return components_on(pool, **settings).scheduler
+
+
+async def health_of(scheduler):
+    response = await health(Mock(**{"app.state.components": scheduler.components}))
+    return json.loads(response.body)
 
 
 def question(key=None, **fields):

@@ -83,7 +83,7 @@ def flagging_its_call(interrupt):
 
 
 def timing_out_in_a_command(tell):
-    """The time runs out once the command has written made.txt, however long the machine takes to get there."""
+    """Time the turn out once its command has written made.txt, however long the machine takes."""
 
     def poll(turn):
         if os.path.exists("workspace/made.txt"):
@@ -108,7 +108,7 @@ def timing_out_after_the_prompt(send):
 
 
 def counting_engines(connect):
-    """A start is the only moment at which their number rises. Each count is a line of the file `engines`."""
+    """Add the number of engines to the file `engines` at each start, which is the only time that it rises."""
 
     async def count(client):
         await connect(client)

@@ -1,4 +1,4 @@
-"""Forks services and offline models from a parent that has imported them, since importing is most of a start."""
+"""A fork server for services and offline models. It imports them once, since imports are most of their start-up."""
 
 import ctypes
 import gc
@@ -19,7 +19,7 @@ NEW_USERS_AND_MOUNTS = 0x10020000  # CLONE_NEWUSER | CLONE_NEWNS
 
 
 class Forked:
-    """As much of a `Popen` as the lab needs, for a process that is not our child."""
+    """The part of `Popen`'s interface that the lab needs, for a process whose parent is the fork server."""
 
     def __init__(self, pid):
         self.pid = pid
@@ -47,9 +47,9 @@ class Forked:
 
 @contextmanager
 def forkserver():
-    """Yields a function that forks one service or model. The parent's environment is built from nothing too.
+    """Start the fork server in a clean environment, and yield a function that forks one service or model from it.
 
-    It gives the process or, with `to_its_end`, its exit status.
+    That function returns the process. With `to_its_end`, it waits for the process and returns the exit status.
     """
     command = [sys.executable, "-m", __name__]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -66,14 +66,14 @@ def forkserver():
 
 
 def reap(*_):
-    """Ignoring the signal would leave no zombies either, but `time` would miss the children's CPU."""
+    """Collect the children that have exited. With SIGCHLD merely ignored, `time` would not count their CPU."""
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
 
 
 def wait_for_an_order():
-    """Returns only in a child."""
+    """Fork a child for each order on standard input. The child returns its order; the parent never returns."""
     signal.signal(signal.SIGCHLD, reap)
     for line in sys.stdin:
         to_its_end, order = json.loads(line)
@@ -88,16 +88,22 @@ def wait_for_an_order():
 
 
 def report_a_childs_status():
-    """Returns only in that child. The first parent keeps no status."""
+    """Fork again, return in the new child, and print its exit status from this process.
+
+    The fork server cannot report that status, because `reap` discards it.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if pid := os.fork():
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
         os._exit(0)
-    signal.alarm(60)  # ends one that was meant to exit, and serves
+    signal.alarm(60)  # ends a service that keeps running when it should have refused to start
 
 
 def mount_privately(mount):
-    """As `unshare --map-root-user --mount` does, which would need a new interpreter."""
+    """Enter new user and mount namespaces, and run the `mount` command in them.
+
+    `unshare --map-root-user --mount` does the same, but would have to start a new interpreter.
+    """
     identity = {"setgroups": "deny", "uid_map": f"0 {os.getuid()} 1", "gid_map": f"0 {os.getgid()} 1"}
     if ctypes.CDLL(None, use_errno=True).unshare(NEW_USERS_AND_MOUNTS):
         raise OSError(ctypes.get_errno(), "unshare failed")
@@ -119,12 +125,14 @@ def become(env, cwd, log_path, arguments, mount=None):
 
 
 if __name__ == "__main__":
+    gc.disable()  # the imports make little garbage, and looking for it is a third of their time
     import uvicorn.protocols.http.auto  # noqa: F401
 
     from tests.support import faults
     from tests.support.offline_model import Model
 
     gc.freeze()
+    gc.enable()
     order = wait_for_an_order()
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

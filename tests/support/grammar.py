@@ -21,14 +21,14 @@ class Events:
 
 
 class Story(Events):
-    """A whole turn. Making one asserts the grammar."""
+    """The events of a whole turn. The constructor asserts that their order is legal."""
 
     def __init__(self, events):
         self.events = list(events)
         *before, self.ending = self.events
         self.outcome = self.ending.get("code", self.ending["type"])
         self.session_id = self.ending.get("session_id")
-        self.prose = ""  # as a client that honours `retry` shows it
+        self.prose = ""  # the streamed text, less what each `retry` discards
         assert self.ending["type"] in ("complete", "error"), self.ending
         self.approval = self.ending.get("approval")
         last_word = before.pop() if before and before[-1]["type"] in LAST_WORDS else None
@@ -78,7 +78,7 @@ class Story(Events):
 
 
 class History(Events):
-    """A conversation as it is read back. Making one asserts its grammar."""
+    """A conversation from GET /sessions/{id}. The constructor asserts that its events and turns agree."""
 
     def __init__(self, answer):
         self.events, self.running = answer["events"], answer["running"]

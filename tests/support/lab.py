@@ -1,4 +1,4 @@
-"""Starts the real service against the offline model, in an environment built from nothing, and cleans up after it."""
+"""The lab: a temporary place in which the real service runs against the offline model, in a clean environment."""
 
 import json
 import os
@@ -19,12 +19,12 @@ from tests.support.offline import PROJECT, environment, listening, offline_model
 
 
 def eventually(condition, seconds=20):
-    """Wait for something that has to happen. The limit only keeps a failure from hanging."""
+    """Poll until `condition` returns a true value, and return it. The limit only keeps a failure from hanging."""
     deadline, pause = time.monotonic() + seconds, 0.01
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause)
-        pause = min(1.25 * pause, 0.1)  # each look takes CPU from what it waits for
+        pause = min(1.25 * pause, 0.1)  # back off, since polling takes CPU from the service
     return value
 
 
@@ -34,7 +34,7 @@ def put(path, text):
 
 
 def free_port():
-    """Reserved for a minute: a server may ask for it by number, but the kernel gives it to no other test."""
+    """Return an unused port. For a minute a server can bind it by number, but the kernel gives it to nobody else."""
     with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
         accepted, _ = probe.accept()
         accepted.close()  # the end that closes first holds its port, in TIME_WAIT
@@ -42,19 +42,22 @@ def free_port():
 
 
 def in_private_mounts(mount):
-    """The start of a command that runs after that mount, which only it sees; or None where that is not allowed."""
+    """Return a command prefix that runs `mount` in a private mount namespace, or None if this user may not do that."""
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"]
     return private if subprocess.run([*private, "true"], capture_output=True).returncode == 0 else None
 
 
 def small_disk(folder, size):
-    """Makes that folder, and gives the command that mounts a disk there."""
+    """Create the folder, and return the shell command that mounts a tmpfs of that size on it."""
     folder.mkdir()
     return f"mount -t tmpfs -o size={size} none {folder}"
 
 
 def without_capabilities(*command):
-    """Root's pass through any file mode, and so hide some faults. bubblewrap needs this one to map root."""
+    """Wrap a command so that it runs without root's capabilities, which override file modes and so hide faults.
+
+    CAP_SETFCAP stays, because bubblewrap needs it to map root.
+    """
     return [*(["setpriv", "--bounding-set=-all,+setfcap", "--inh-caps=-all"] if os.getuid() == 0 else []), *command]
 
 
@@ -62,7 +65,7 @@ class Server(Client):
     def __init__(self, process, port, log_path):
         super().__init__(port)
         self.process, self._log_path = process, log_path
-        self.has_planted_bug = False  # so a traceback in its log is right
+        self.has_planted_bug = False  # if true, a traceback in the log does not fail the test
 
     def log(self):
         return self._log_path.read_text(errors="replace")
@@ -81,8 +84,15 @@ class Server(Client):
                 found |= {child.pid} if child.name() == "claude" else set()
         return found
 
+    def database_helpers(self):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found += [child] if " ".join(child.cmdline()).endswith("analyst_kit/database") else []
+        return found
+
     def sees(self, path):
-        """That path in the server's own view of the disks."""
+        """Return a path that reaches `path` inside the server's mount namespace."""
         return Path(f"/proc/{self.process.pid}/root{path}")
 
     def client_ports(self):
@@ -112,7 +122,11 @@ class Lab:
         return {name: str(value) for name, value in merged.items() if value is not None}
 
     def start(self, *flags, patch=None, command=None, mount=None, **variables):
-        """`patch` shortens a wait or plants a fault: see `faults.py`. Only this service sees what `mount` mounts."""
+        """Start a service with these flags and environment variables, and return it once it listens.
+
+        `patch` shortens a wait or plants a fault: see `faults.py`. `command` replaces the program that is run.
+        `mount` is a shell command whose mounts only this service sees.
+        """
         port, log_path = free_port(), self.root / f"service-{len(self.servers)}.log"
         env, arguments = self.environment(**variables), ["--port", str(port), *flags]
         log_path.touch()
@@ -135,7 +149,7 @@ class Lab:
         return server
 
     def refusal_to_start(self, *arguments, **variables):
-        """The one line with which the service exits."""
+        """Run a service that must refuse to start, and return the one line that it prints."""
         log_path = self.root / "refusal.log"
         log_path.write_text("")
         order = {"env": self.environment(**variables), "cwd": self.root, "log_path": log_path, "patch": {}}
@@ -147,14 +161,21 @@ class Lab:
     def model_requests(self):
         return self.model.call("GET", "/requests").json()
 
+    def last_model_request(self):
+        """Return the last request to the model, or None. In a shared lab, fetching them all can take megabytes."""
+        return self.model.call("GET", "/requests/last").json()
+
     def transcripts(self):
         return {path.stem: path for path in self.home.glob(".claude/projects/*/*.jsonl")}
 
     def processes(self, command=None):
-        """Engines and whatever they started: all of them work in this lab's workspace."""
+        """Return the ids of the processes whose working directory is in the workspace: engines and their children.
+
+        With `command`, return only those that have exactly that command line.
+        """
         found = []
         for process in psutil.process_iter():
-            # Another test's process may stand in a folder whose path is too long to read.
+            # Another test's process may have a working directory whose path is too long to read.
             with suppress(psutil.Error, OSError):
                 inside = process.cwd().startswith(str(self.workspace))
                 if inside and command in (None, " ".join(process.cmdline())):
@@ -162,9 +183,9 @@ class Lab:
         return found
 
     def evidence(self):
-        """The end of each server's log, and of what the model was last told."""
+        """Return the end of each server's log and of the last message to the model, by title, for a failure report."""
         texts = {f"Log of port {server.port}": server.log() for server in self.servers}
-        for request in self.model_requests()[-1:]:
+        if request := self.last_model_request():
             texts["The last message to the model"] = json.dumps(request["messages"][-1])
         return {title: text[-4000:] for title, text in texts.items()}
 
@@ -181,7 +202,7 @@ class Lab:
 
 @contextmanager
 def forked_model(fork):
-    """Yields its port."""
+    """Fork an offline model, and yield its port."""
     process = fork(model_port=(port := free_port()))
     try:
         eventually(lambda: listening(port))
@@ -192,7 +213,10 @@ def forked_model(fork):
 
 @contextmanager
 def open_lab(fork=None):
-    """With `fork`, from `forkserver`, services start sooner, but share memory and so are not fit to be measured."""
+    """Yield a new lab, then stop its processes and delete its files.
+
+    With `fork`, from `forkserver`, services start sooner. They then share memory, so a benchmark must not use it.
+    """
     model = forked_model(fork) if fork else offline_model()
     # Under /tmp because the engine makes sockets in here, and their paths must be short.
     with tempfile.TemporaryDirectory(prefix="lab-", dir="/tmp") as root, model as model_port:

@@ -1,4 +1,4 @@
-"""The docs' examples, so that the tests run what is printed."""
+"""Helpers for tests that run the docs' examples exactly as printed."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ from tests.support.offline import PROJECT
 
 
 def example(page, heading, language="sh", number=0):
-    """A code block that follows that heading."""
+    """Return a code block in that language from below the page's heading. `number` counts such blocks from 0."""
     after = re.split(rf"^#+ {re.escape(heading)}$", (PROJECT / page).read_text(), flags=re.MULTILINE)[1]
     return re.findall(rf"^```{language}\n(.*?)^```", after, re.MULTILINE | re.DOTALL)[number]
 

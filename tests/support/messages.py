@@ -39,7 +39,7 @@ def api_retry(status=None, delay=500, kind=None):
 
 
 def api_error(status, kind, words):
-    """The last messages of a turn whose model call has failed for good."""
+    """Return the last messages of a turn whose model call has failed and will not be retried."""
     return [said(sdk.TextBlock(words), error=kind), replace(result(failed=True), api_error_status=status, result=words)]
 
 

@@ -1,4 +1,4 @@
-"""What it takes to run the engine with no key: the offline model's process, and an environment that points at it."""
+"""The offline model's process, and an environment that points the engine at it, so that no real key is needed."""
 
 import socket
 import subprocess
@@ -13,7 +13,7 @@ API_KEY = "offline-dummy-key"
 
 @contextmanager
 def offline_model():
-    """Yields its port."""
+    """Run the offline model in a new process, and yield its port."""
     command = [sys.executable, "-m", "tests.support.offline_model"]
     with subprocess.Popen(command, env={}, cwd=PROJECT, stdout=subprocess.PIPE, process_group=0) as process:
         try:
@@ -28,7 +28,7 @@ def listening(port):
 
 
 def environment(home, model_port):
-    """Built from nothing, because the engine inherits everything: a real key would be used."""
+    """Build a service's environment from nothing. The engine inherits every variable, and would use a real key."""
     return {
         "PATH": f"{BIN}:/usr/local/bin:/usr/bin:/bin",
         "HOME": str(home),

@@ -19,7 +19,8 @@ that is asked for, and Bedrock's route takes only a mapped model name (and then 
 A request that breaks one of `api_rules` is refused, and GET /refusals gives the message of every such refusal.
 
 GET /heard/TAG gives the tags of all prompts in the latest request that ended on that one.
-GET /requests gives the latest request bodies. POST /scripts takes {words: steps} for prompts that cannot carry one.
+GET /requests gives the latest 50 request bodies, and GET /requests/last gives only the last one.
+POST /scripts takes {words: steps} for prompts that cannot carry a script.
 Standard library only: it also runs inside the image.
 """
 
@@ -58,7 +59,7 @@ def script(*steps, text="A question."):
 
 
 def tag_of(prompt):
-    """What tells one of `script`'s from any other."""
+    """Return the random tag with which `script` ends each prompt."""
     return prompt.strip()[-8:]
 
 
@@ -71,12 +72,12 @@ def bash(command):
 
 
 def gate(name):
-    """A command that waits until the test makes that file. A dotted name is not announced."""
+    """Return a step whose command waits until that file exists. Start the name with a dot to keep it out of `files`."""
     return bash(f"until [ -e {name} ]; do sleep 0.02; done")
 
 
 def model_calls(lab):
-    """How often each step with a `count` was asked for."""
+    """Return how many requests the model has had for each step, by the name in the step's `count`."""
     return Counter(lab.model.call("GET", "/counts").json())
 
 
@@ -90,7 +91,7 @@ def read_conversation(request):
             if text.startswith("<system-reminder>Your folder"):
                 note = text
             elif not ENGINE_NOTE.match(text) and "Resume directly" not in text:
-                prompts.append(text.removesuffix("\n"))  # the engine adds one between blocks
+                prompts.append(text.removesuffix("\n"))  # the engine adds a newline between blocks
                 results = []
     return answers.Conversation(prompts or [""], results, note, [each["name"] for each in request.get("tools", [])])
 
@@ -150,7 +151,7 @@ def message_for(step, request):
 
 
 def in_deltas(block, piece):
-    """The block as it starts, and the deltas that complete it."""
+    """Split a content block into the empty block that starts its stream and the deltas that fill it."""
     kind = block["type"]
     if kind == "tool_use":
         whole = json.dumps(block["input"])
@@ -195,6 +196,8 @@ class Exchange(BaseHTTPRequestHandler):
             return self.answer(200, Counter(list(self.server.counted)))
         if self.path.startswith("/heard/"):
             return self.answer(200, self.server.heard.get(self.path.removeprefix("/heard/"), []))
+        if self.path == "/requests/last":
+            return self.answer(200, json.loads(self.server.requests[-1]) if self.server.requests else None)
         if self.path == "/refusals":
             return self.answer(200, list(self.server.refusals))
         self.answer(200, [json.loads(raw) for raw in list(self.server.requests)] if self.path == "/requests" else {})

@@ -33,7 +33,7 @@ OWNER = {} if os.getuid() else {"user": 65534, "group": 65534, "extra_groups": [
 
 
 def programs():
-    """The folder of the newest server, or None. Debian keeps it off the PATH."""
+    """Return the folder of the newest server, or None. Debian keeps it off the PATH."""
     found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
     initdb = found[-1] if found else shutil.which("initdb")
     return initdb and Path(initdb).resolve().parent
@@ -48,7 +48,7 @@ class Postgres:
         subprocess.run(command, cwd="/", env={"LC_ALL": "C"}, check=True, stdout=subprocess.DEVNULL, **OWNER)
 
     def put(self, name, text):
-        """A file that only the server can read."""
+        """Write a file that only the server can read."""
         (path := self.folder / name).write_text(text)
         path.chmod(0o600)
         os.chown(path, OWNER.get("user", -1), -1)
@@ -76,7 +76,7 @@ class Postgres:
 
 @contextmanager
 def open_postgres():
-    """Started, with the sample roles and tables."""
+    """Start a server, with the sample roles and tables."""
     with tempfile.TemporaryDirectory() as folder:
         os.chown(folder, OWNER.get("user", -1), -1)
         server = Postgres(Path(folder))
@@ -92,7 +92,7 @@ def open_postgres():
 
 @pytest.fixture(scope="session")
 def postgres():
-    """A test that stops it starts it again."""
+    """Share one server. A test that stops it starts it again."""
     if not programs():
         pytest.skip(NOT_INSTALLED)
     with open_postgres() as server:

@@ -1,4 +1,4 @@
-"""A bad network between a client and the service."""
+"""A TCP relay that drops a connection, to imitate a bad network between a client and the service."""
 
 import select
 import socket
@@ -21,7 +21,7 @@ class Link(BaseRequestHandler):
 
 @contextmanager
 def dropping_relay(port, after):
-    """Relays to that port, and drops the first answer in which those bytes pass."""
+    """Yield a relay to `port`. It drops one connection: the first whose response contains the bytes `after`."""
     with ThreadingTCPServer(("127.0.0.1", 0), Link) as relay:
         relay.port, relay.target, relay.after, relay.dropped = relay.server_address[1], port, after, False
         threading.Thread(target=relay.serve_forever, daemon=True).start()

@@ -18,7 +18,10 @@ from tests.support.offline import PROJECT
 
 
 def plant(root, fixture="format1.jsonl", at=None):
-    """Store it for `root`/workspace under a new id, with every time in it set to `at` if that is given."""
+    """Copy a fixture into the lab at `root` as a conversation with a new id, and return its transcript's path.
+
+    If `at` is given, every timestamp in the transcript is set to it.
+    """
     source = PROJECT / "tests/fixtures" / fixture
     original = source.read_bytes()
     old_id = json.loads(original.partition(b"\n")[0])["sessionId"]

@@ -1,4 +1,4 @@
-"""What `make bench` compares with: the SDK's `query` behind one route, with no pool, wall or record."""
+"""What `make bench` compares with: the SDK's `query` behind one route, with no pool, sandbox or record."""
 
 import json
 import os

@@ -18,8 +18,10 @@ import psutil
 from tests.support.lab import eventually, open_lab, put
 from tests.support.offline import BIN
 from tests.support.offline_model import MARK, bash, script, tool
+from tests.support.postgres import open_postgres
 from tests.support.transcripts import plant
 from tests.tools.bench_database import database
+from tests.tools.bench_files import profiles
 
 INSTANT = {"text": "word ", "repeat": 20}
 BY_STORE = "import pandas; totals = pandas.read_csv('sales.csv').groupby('store_id').revenue.sum()"
@@ -39,7 +41,7 @@ def warmed(lab, warm=4, **settings):
 
 
 def turn(server, *steps, **fields):
-    """Milliseconds to the first text and to the ending, and the conversation's id."""
+    """Run a turn, and return the milliseconds to its first text and to its ending, and the conversation's id."""
     began = time.perf_counter()
     exchange = server.ask(script(*steps or [INSTANT]), **fields)
     exchange.until("text_delta")
@@ -50,7 +52,10 @@ def turn(server, *steps, **fields):
 
 
 def first_texts(servers, rounds=40):
-    """Median for a new conversation and for a follow-up. The servers take turns, so that they share the noise."""
+    """Return each server's median time to the first text, for a new conversation and for a follow-up.
+
+    The servers are measured alternately, so that noise affects them alike.
+    """
     samples = [([], []) for _ in servers]
     for _ in range(rounds):
         for server, kinds in zip(servers, samples, strict=True):
@@ -70,7 +75,7 @@ def turns_a_second(server, count, **fields):
 
 
 def megabytes(server):
-    """PSS of the service, and of it with all that it started."""
+    """Return the memory (PSS) of the service alone, and of the service with all its child processes."""
     service = psutil.Process(server.process.pid)
     sizes = []
     for process in [service, *service.children(recursive=True)]:
@@ -90,7 +95,7 @@ def spread(delays):
 
 
 def analyse(server):
-    """Milliseconds to the first text and to the ending of a turn of five commands."""
+    """Run a turn of five commands, and return the milliseconds to its first text and to its ending."""
     began = time.perf_counter()
     exchange = server.ask(script(*(INSTANT | bash(command) for command in ANALYSIS), INSTANT))
     exchange.until("text_delta")
@@ -104,7 +109,7 @@ def analyse(server):
 
 def whole(lab):
     servers = {"baseline": lab.start(command=[BIN / "uvicorn", "tests.tools.baseline:app"])}
-    servers |= {wall: warmed(lab, ANALYST_SANDBOX=wall) for wall in ("landlock", "bubblewrap", "off")}
+    servers |= {sandbox: warmed(lab, ANALYST_SANDBOX=sandbox) for sandbox in ("landlock", "bubblewrap", "off")}
     samples = {name: [] for name in servers}
     for _ in range(1 + 9):  # the first round fills the caches
         for name, server in servers.items():
@@ -120,7 +125,7 @@ def whole(lab):
 def speed(lab):
     warm, cold = warmed(lab), warmed(lab, 0)
     print(f"at rest: {megabytes(warm)[1]:.0f} MB")
-    turns_a_second(warm, 100)  # to the cap, where engines are reused; `team` measures unused ones
+    turns_a_second(warm, 100)  # fill the pool, so that engines are reused; `team` measures fresh ones
     for name, ours, theirs in zip(("new conversation", "follow-up"), *first_texts([warm, cold]), strict=True):
         print(f"first text, {name}: {ours:.0f} ms, against {theirs:.0f} ms with no warm engines ({theirs / ours:.1f}x)")
     ours, theirs = turns_a_second(warm, 600), turns_a_second(cold, 100)
@@ -128,7 +133,7 @@ def speed(lab):
 
 
 def team(lab):
-    """People who pause to think, then twenty busy engines, then an empty office."""
+    """Measure a team that pauses between questions, then twenty busy engines, then the idle service."""
     server = warmed(lab, ANALYST_IDLE_SECONDS=40)
 
     def person(number):
@@ -150,7 +155,7 @@ def team(lab):
 
 
 def starts(lab):
-    """Turns that need an engine of their own."""
+    """Time the turns that need a newly started engine: those with a schema, a budget or a yes."""
     server, times = warmed(lab), {"schema": [], "budget": [], "yes": []}
     for _ in range(10):
         answer = INSTANT | tool("StructuredOutput", total=1)
@@ -166,17 +171,17 @@ def starts(lab):
 
 
 def prompts(lab):
-    """Bytes sent to the model."""
+    """Measure the bytes sent to the model: how many all conversations share, and how many a resume adds."""
     server, openings, sizes = warmed(lab, ANALYST_IDLE_SECONDS=0), [], []
     for _ in range(4):
         eventually(lambda: server.health()["idle"] >= 4)
-        session_id, request = turn(server)[2], lab.model_requests()[-1]
+        session_id, request = turn(server)[2], lab.last_model_request()
         before = list(takewhile(lambda block: MARK not in block["text"], request["messages"][0]["content"]))
         openings.append(json.dumps([request["tools"], request["system"][1:], before]))
     shared = len(os.path.commonprefix(openings))  # noqa: RUF071
     print(f"before the first question: {len(openings[0])} bytes, {shared} the same in all")
     for _ in range(4):
-        sizes.append(len(json.dumps(lab.model_requests()[-1]["messages"])))
+        sizes.append(len(json.dumps(lab.last_model_request()["messages"])))
         time.sleep(1)
         turn(server, session_id=session_id)
     print(f"each resumed turn adds {[later - earlier for earlier, later in pairwise(sizes)]} bytes, its words included")
@@ -190,7 +195,7 @@ def tokens(lab):
 
 
 def readers(lab):
-    """A turn of 500 tokens at 100 a second, which 500 others rejoin and read."""
+    """Measure a turn of 500 tokens at 100 a second, alone and while 500 other clients rejoin and read it."""
     server = warmed(lab)
     for count in (0, 500):
         asked = server.ask(script({"text": "word ", "repeat": 500, "pace": 0.01}))
@@ -241,7 +246,7 @@ def memory(lab):
 
 
 def beside_a_stream(server, work):
-    """The delays of a stream's tokens while that is done again and again."""
+    """Measure the delays of a stream's tokens while `work` is called repeatedly."""
     with ThreadPoolExecutor(1) as pool:
         step = {"text": "word ", "repeat": 500, "pace": 0.01, "stamp": True}
         delays = pool.submit(token_delays, server.ask(script(step)))
@@ -319,7 +324,7 @@ def files(lab):
 
 
 def inputs(lab):
-    """New conversations that run five commands, as the top of the workspace fills."""
+    """Time new conversations that run five commands, with more and more files at the top of the workspace."""
     server, commands = warmed(lab, 8), [INSTANT | bash("true")] * 5
     for start, stop in pairwise([0, 4000, 40_000]):
         for number in range(start, stop):
@@ -335,8 +340,20 @@ def inputs(lab):
         print(f"a follow-up's first text {follow_up:.0f} ms")
 
 
+def channel(lab):
+    """Time an empty command with and without a database, whose helper each command connects to."""
+    with open_postgres() as postgres:
+        for sandbox in ("landlock", "bubblewrap"):
+            servers = [
+                warmed(lab, 1, ANALYST_SANDBOX=sandbox, ANALYST_DATABASE_URL=url) for url in (postgres.url(), None)
+            ]
+            rounds = [[turn(server, *[INSTANT | bash("true")] * 10)[1] / 10 for server in servers] for _ in range(15)]
+            ours, plain = (median(each) for each in zip(*rounds, strict=True))
+            print(f"{sandbox}, a step with an empty command: {ours:.0f} ms, against {plain:.0f} ms with no database")
+
+
 def changes(lab):
-    """One conversation, with an upload before each question."""
+    """Measure one conversation in which a file is uploaded before each question."""
     server, times = warmed(lab), []
     session_id = turn(server)[2]
     for number in range(30):
@@ -344,7 +361,7 @@ def changes(lab):
             "PUT", f"/files/{chr(97 + number % 26) * (1 + number // 26)}.csv", b"day,shop,paid\n" + b"1,A,2.5\n" * 99
         )
         times.append(turn(server, session_id=session_id)[0])
-    blocks = [each for message in lab.model_requests()[-1]["messages"] for each in message["content"]]
+    blocks = [each for message in lab.last_model_request()["messages"] for each in message["content"]]
     sent = sum(len(each["text"]) for each in blocks if "The catalogue, version" in str(each))
     print(f"30 uploads: {sent / 1000:.1f} kB of catalogue, and first text {median(times):.0f} ms just after one")
 
@@ -363,7 +380,8 @@ def upload(lab):
 
 
 IN_ORDER = (whole, speed, team, starts, prompts, tokens, readers, streams, memory, stored, record, files, upload)
-IN_ORDER += (inputs, changes, database)
+# `database` is last, since it makes this process large, and a child's peak memory counts its parent's.
+IN_ORDER += (inputs, changes, channel, profiles, database)
 SECTIONS = {section.__name__: section for section in IN_ORDER}
 
 

@@ -8,7 +8,7 @@
 #   COMPOSE_BUILD  the same as BUILD_FLAGS, for compose: '{network: host, args: {BASE: debian:13-slim}}'
 #   NETWORK=host   where ports cannot be published; it leaves out the parts that use compose.yaml
 #   PORT           on loopback, 8000 by default
-#   UPGRADE_FROM   a commit, by default that of version 0.4
+#   UPGRADE_FROM   a commit, by default that of version 0.5
 #   DATABASE_IMAGE in place of compose.yaml's PostgreSQL
 #   KEEP_CHART     a file for the chart with CJK labels, to look at
 set -euo pipefail

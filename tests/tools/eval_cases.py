@@ -5,6 +5,7 @@ import io
 from collections import defaultdict
 from datetime import date
 from decimal import Decimal
+from statistics import median
 from typing import NamedTuple
 
 import openpyxl
@@ -15,7 +16,7 @@ SAMPLES = ("products.csv", "sales.csv", "stores.csv")
 MESSY = "returns.csv"
 LONG = "deliveries.csv"
 WORKBOOK = "orders.xlsx"
-# Every conversation on the deployment is told these notes while they are there, so they say whom they are for.
+# Every conversation on the deployment sees these notes while they are there, so they tell the others to ignore them.
 NOTES = b"""\
 # Left by `make eval`
 
@@ -33,7 +34,8 @@ class Case(NamedTuple):
     right: object  # None if the data cannot answer
     tolerance: float = 0.011
     follows_up: bool = False  # on the case before it
-    needs_notes: bool = False  # only NOTES say what it means
+    needs_notes: bool = False  # the question uses a term that only NOTES defines
+    needs_database: bool = False  # with the sample tables of docs/database.sql
 
 
 def table(name):
@@ -66,7 +68,7 @@ ORDERS = [(sale["product"], sale["units"], sale["revenue"] / sale["units"]) for 
 
 
 def workbook():
-    """Behind a cover and a title, and with formulas that no spreadsheet has worked out."""
+    """Build a workbook whose table comes after a cover sheet and a title, and whose formulas have no saved values."""
     book = openpyxl.Workbook()
     book.active.title = "Cover"
     book.active.append(["Trade orders, first half of 2026"])
@@ -80,7 +82,7 @@ def workbook():
 
 
 def uploads():
-    """The sample tables, one as a German spreadsheet would save it, a long one and a workbook."""
+    """Return the files to upload, by name: the sample tables, a CSV in German format, a long CSV and a workbook."""
     lines = ["Refunds, first half of 2026;;", ";;", "Date;Store;Amount"]
     for day, store, amount in RETURNS:
         lines.append(f"{day:%d.%m.%Y};{store};{f'{amount:,.2f}'.translate(str.maketrans(',.', '.,'))}")
@@ -133,3 +135,32 @@ def cases():
         Case("unanswerable", "What was the profit in March, after the cost of the goods?", "number", None),
         Case("team's notes", "What was the core revenue?", "number", core, needs_notes=True),
     ]
+
+
+def database_check():
+    """Return the question whose right answer shows that the deployment has the sample database."""
+    question = "How many rows has the table sales? Answer null if you have no database, or it has no such table."
+    return Case("database", question, "number", len(SALES), needs_database=True)
+
+
+def database_cases():
+    """Return questions with a value that is spelt otherwise, a join that fans out, a file to join, and two steps."""
+    northern = total(lambda sale: (sale["region"], sale["category"], sale["day"].month) == ("North", "plants", 5))
+    sold_tools = {(sale["store"], sale["day"]) for sale in SALES if sale["category"] == "tools" and sale["units"] >= 5}
+    beside_tools = total(lambda sale: sale["category"] == "plants" and (sale["store"], sale["day"]) in sold_tools)
+    southern = {sale["store"] for sale in SALES if sale["region"] == "South"}
+    refunded = float(sum(amount for _, store, amount in RETURNS if store in southern))
+    net = total(lambda sale: sale["store"] in southern) - refunded
+    daily = defaultdict(Decimal)
+    for sale in SALES:
+        daily[sale["day"]] += sale["revenue"]
+    questions = {
+        "SQL spelling": ("What revenue did PLANTS make in the northern region in May?", northern),
+        "SQL fan-out": (
+            "What revenue did plants make, counting only a store's days on which it sold 5 or more units of some tool?",
+            beside_tools,
+        ),
+        "SQL and file": (f"What is the South region's revenue, less its stores' refunds in {MESSY}?", net),
+        "SQL median": ("What is the median of the whole chain's daily revenue?", float(median(daily.values()))),
+    }
+    return [Case(name, text, "number", right, needs_database=True) for name, (text, right) in questions.items()]

@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 import httpx
 
-from tests.tools.eval_cases import NOTES, cases, uploads
+from tests.tools.eval_cases import NOTES, cases, database_cases, database_check, uploads
 
 MOST_FOR_ONE_USD = 0.25
 NOTES_NAME = "ANALYST.md"
+IN_THE_FOLDER = "Use only the tables in {folder}/."
+IN_THE_DATABASE = "Use only the PostgreSQL database, and any file in {folder}/ that this question names."
 FATAL = {"model_auth", "workspace_missing", "disk_full", "invalid"}  # every later question would fail too
 
 
 class Grade(NamedTuple):
-    verdict: str  # right, wrong, failed or skipped
+    verdict: str  # right, wrong, failed or skipped; of the sample database, found or absent
     answer: object = ""
     cost: float = 0.0
     seconds: float = 0.0
@@ -26,7 +28,7 @@ class Grade(NamedTuple):
 
 
 def schema_for(case):
-    """Every answer may be null, so the schema does not give the unanswerable one away."""
+    """Return a case's output schema. Every answer may be null, so that no schema reveals the unanswerable case."""
     answer = {"type": [case.kind, "null"], "description": "null if the data cannot answer the question"}
     answer |= {"items": {"type": "string"}} if case.kind == "array" else {}
     return {"type": "object", "properties": {"answer": answer}, "required": ["answer"]}
@@ -42,11 +44,12 @@ def is_right(case, answer):
 
 
 def ask(client, case, folder, budget, session_id):
-    message = f"{case.question} Use only the tables in {folder}/. Give numbers to two decimals."
+    source = IN_THE_DATABASE if case.needs_database else IN_THE_FOLDER
+    message = f"{case.question} {source.format(folder=folder)} Give numbers to two decimals."
     body = {"message": message, "session_id": session_id, "stream": False, "output_schema": schema_for(case)}
     began = time.monotonic()
     response = client.post("/chat", json=body | {"max_budget_usd": budget})
-    if response.status_code == 422 and "ANALYST_MAX_BUDGET_USD" in response.text:  # the server's own is lower
+    if response.status_code == 422 and "ANALYST_MAX_BUDGET_USD" in response.text:  # the server's budget is lower
         response = client.post("/chat", json=body)
     ending = response.json()
     # A turn that began and reports no cost may have spent all that it was allowed.
@@ -66,7 +69,7 @@ def has_notes(client):
 
 
 def remove_our_notes(client):
-    """Those that are ours to the byte, which a killed run may have left."""
+    """Delete ANALYST.md if it holds exactly `NOTES`, as it may after a run that was killed."""
     # A proxy that compresses the answer weakens its ETag, which If-Match then refuses.
     found = client.get(f"/files/{NOTES_NAME}", headers={"Accept-Encoding": "identity"})
     if found.is_success and found.content == NOTES:
@@ -76,7 +79,7 @@ def remove_our_notes(client):
 
 
 def ask_with_notes(client, case, folder, budget):
-    """Our notes are there for this question only, and never in place of the team's."""
+    """Upload `NOTES`, ask and grade one question, and remove them. Skip the case if the team has its own notes."""
     if has_notes(client):
         return Grade("skipped", f"the workspace has its own {NOTES_NAME}")
     try:
@@ -89,8 +92,10 @@ def ask_with_notes(client, case, folder, budget):
 
 
 def examine(client, folder, budget):
-    grades = []
-    for number, case in enumerate(everything := cases(), 1):
+    """Ask every question, and return each with its grade. No route tells of a database, so a question does."""
+    grades, has_database = [], False
+    everything = [*cases(), check := database_check(), *database_cases()]
+    for number, case in enumerate(everything, 1):
         allowed = min(round(budget - sum(grade.cost for grade in grades), 6), MOST_FOR_ONE_USD)
         session_id = grades[-1].session_id if case.follows_up else None
         print(f"[{number}/{len(everything)}] {case.name}: ", end="", file=sys.stderr, flush=True)
@@ -98,6 +103,12 @@ def examine(client, folder, budget):
             grades.append(Grade("skipped", "no budget left"))
         elif case.follows_up and not session_id:
             grades.append(Grade("skipped", "nothing to follow"))
+        elif case is check:
+            grade = ask(client, case, folder, allowed, None)
+            has_database = grade.verdict == "right"
+            grades.append(grade._replace(verdict="found" if has_database else "absent"))
+        elif case.needs_database and not has_database:
+            grades.append(Grade("skipped", "no sample database was found"))
         elif case.needs_notes:
             grades.append(ask_with_notes(client, case, folder, allowed))
         else:
@@ -115,11 +126,16 @@ def report(graded):
         missed = grade.verdict in ("wrong", "failed")
         wanted = f" (wanted {shown(case.right)}; conversation {grade.session_id})" if missed else ""
         print(f"{case.name:14}{grade.verdict:9}{grade.cost:7.4f}{grade.seconds:9.1f}  {shown(grade.answer)}{wanted}")
-    # Not every deployment can be asked about notes, and a score must mean the same on all.
-    scored = [grade for case, grade in graded if not case.needs_notes]
+    # Not every deployment can be asked about notes or a database, and a score must mean the same on all.
+    scored = [grade for case, grade in graded if not (case.needs_notes or case.needs_database)]
     right = sum(grade.verdict == "right" for grade in scored)
     cost, seconds = sum(grade.cost for _, grade in graded), sum(grade.seconds for _, grade in graded)
-    print(f"\n{right} of {len(scored)} right, not counting the team's notes; ${cost:.4f}, {seconds:.0f} s")
+    print(
+        f"\n{right} of {len(scored)} right, not counting the team's notes or the database; ${cost:.4f}, {seconds:.0f} s"
+    )
+    if any(grade.verdict == "found" for _, grade in graded):
+        verdicts = [grade.verdict for case, grade in graded if case in database_cases()]
+        print(f"{verdicts.count('right')} of {len(verdicts)} right from the database")
     return right
 
 

@@ -25,7 +25,7 @@ def generate(folder):
 
 
 class Generated:
-    """The generated package, which cannot be imported until it has been made."""
+    """A wrapper that imports the generated package at run time, since it does not exist before."""
 
     def __init__(self, url):
         package = importlib.import_module(PACKAGE)

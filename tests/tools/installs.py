@@ -1,4 +1,4 @@
-"""`make installs`: a wheel and an install from git each have the whole kit, and work behind each wall.
+"""`make installs`: a wheel and an install from git each have the whole kit, and work in each sandbox.
 
 It downloads packages. The install from git is of the last commit.
 """
@@ -14,7 +14,9 @@ from tests.support.offline import PROJECT
 from tests.support.offline_model import bash, script
 
 CONSTRAINTS = PROJECT / "constraints.txt"
-WALLS = ["landlock", *(["bubblewrap"] if shutil.which("bwrap") else [])] if sys.platform == "linux" else ["seatbelt"]
+SANDBOXES = (
+    ["landlock", *(["bubblewrap"] if shutil.which("bwrap") else [])] if sys.platform == "linux" else ["seatbelt"]
+)
 SAVE = """python3 -c 'import duckdb; duckdb.sql("from stores.csv").to_csv("$OUT/copy.csv")'"""
 
 
@@ -29,17 +31,20 @@ def check_the_kit(venv):
         assert os.access(packages / name, os.X_OK) == os.access(PROJECT / name, os.X_OK), f"{name} has another mode"
 
 
-def check_the_work(lab, venv, wall):
-    """With no wall named, every setting is the default. Returns the wall that stood."""
+def check_the_work(lab, venv, sandbox):
+    """Check that the installed service does an analyst's work, and return the name of the sandbox that it used.
+
+    If `sandbox` is None, every setting has its default.
+    """
     command = [venv / "bin/analyst-stream", "--workspace", lab.workspace]
     bare = {"PYTHONPATH": None, "ANALYST_WORKSPACE": None, "PATH": "/usr/bin:/bin"}
-    server = lab.start(command=command, ANALYST_SANDBOX=wall, **bare)
+    server = lab.start(command=command, ANALYST_SANDBOX=sandbox, **bare)
     stood = server.health()["confinement"]
-    assert stood in ([wall] if wall else WALLS), stood
+    assert stood in ([sandbox] if sandbox else SANDBOXES), stood
 
     reply = server.chat(MARCH).ending["reply"]
     assert "took the most in March" in reply, reply
-    assert "store_id" in str(lab.model_requests()[-1]["messages"][0]), "the model got no catalogue"
+    assert "store_id" in str(lab.last_model_request()["messages"][0]), "the model got no catalogue"
 
     tries = ["describe sales.csv", "python3 -c 'import sys; print(*sys.modules)'", "echo $SHELL"]
     described, imported, shell = server.chat(script(*map(bash, tries))).results
@@ -61,9 +66,9 @@ def main():
             subprocess.run([sys.executable, "-m", "venv", venv], check=True)
             pip(venv / "bin/python", "install", "--constraint", CONSTRAINTS, "duckdb", source)
             check_the_kit(venv)
-            for wall in (None, *WALLS):
-                stood = check_the_work(lab, venv, wall)
-                print(f"{name}: works behind {stood}{'' if wall else ', by default'}", flush=True)
+            for sandbox in (None, *SANDBOXES):
+                stood = check_the_work(lab, venv, sandbox)
+                print(f"{name}: works behind {stood}{'' if sandbox else ', by default'}", flush=True)
 
 
 if __name__ == "__main__":

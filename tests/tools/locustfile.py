@@ -43,7 +43,7 @@ class Asker(User):
         url = f"{self.host.rstrip('/')}/chat"
         try:
             with requests.post(url, json=body, headers=self.headers, stream=True, timeout=60) as response:
-                if response.status_code == 503:  # a full house is the service working, so it has its own row
+                if response.status_code == 503:  # refusing when full is correct, so it is counted apart from failures
                     return self.report("refused (503)")
                 if response.status_code != 200:
                     raise TurnFailed(f"HTTP {response.status_code}")

@@ -14,15 +14,15 @@ import psutil
 from tests.support.client import Client, Exchange
 from tests.support.lab import in_private_mounts
 
-WALLS = ("on", "landlock")
+SANDBOXES = ("on", "landlock")
 
 
 class Cut(Exception):
-    """A replica was taken down before it had answered whole."""
+    """A replica was taken down before it had finished its response."""
 
 
 class Routed(Exchange):
-    """A broken connection is a `Cut` if its replica was taken down, and otherwise a failure."""
+    """A request to one replica. A broken connection raises `Cut` if that replica was taken down on purpose."""
 
     def __init__(self, server, *request):
         self.server = server
@@ -65,11 +65,11 @@ class Replicas(Client):
         self._settings = settings
         self._requests = itertools.count()
         self._frozen = None
-        self.servers = [self._start(place) for place in range(len(WALLS))]
+        self.servers = [self._start(place) for place in range(len(SANDBOXES))]
 
     def _start(self, place):
         (tmpdir := self._lab.root / "tmp" / str(place)).mkdir(exist_ok=True)  # as each container has its own
-        server = self._lab.start(ANALYST_SANDBOX=WALLS[place], TMPDIR=tmpdir, **self._settings)
+        server = self._lab.start(ANALYST_SANDBOX=SANDBOXES[place], TMPDIR=tmpdir, **self._settings)
         server.taken_down = False
         return server
 
@@ -81,7 +81,7 @@ class Replicas(Client):
 
     @contextmanager
     def frozen(self, server):
-        """The requests that it has must wait. New ones go to the other, as after a failed health check."""
+        """Suspend a replica during the `with` block, and send new requests to the other, as a load balancer would."""
         self._frozen = server
         server.process.send_signal(signal.SIGSTOP)
         try:
@@ -100,7 +100,7 @@ class Replicas(Client):
                 assert server.taken_down
 
     def stop_turn(self, session_id):
-        """Again until it is heard, or the turn would hold its slot to the end of the run."""
+        """Stop a turn, retrying after a cut or a full disk, so that it does not keep its slot until the run ends."""
         while True:
             with suppress(Cut):
                 if (answer := super().stop_turn(session_id)).status != 507:
@@ -117,7 +117,11 @@ class Replicas(Client):
 
 @contextmanager
 def shared_small_disk(folder, size):
-    """Yields a command that serves with that disk at `folder`, and our own way to it; or two Nones."""
+    """Mount a small tmpfs at `folder`, in a mount namespace that the replicas can share.
+
+    Yield a command that runs the service in that namespace, and a path that reaches the disk from outside it.
+    Yield two Nones if this user may not mount.
+    """
     folder.mkdir()
     private = in_private_mounts(f"mount -t tmpfs -o size={size} none {folder}")
     if private is None:

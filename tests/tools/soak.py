@@ -18,6 +18,7 @@ import psutil
 
 from tests.support.lab import eventually, open_lab, put
 from tests.support.offline_model import bash, model_calls, script
+from tests.support.postgres import SLEEPING, open_postgres
 from tests.tools.replicas import Replicas, shared_small_disk
 from tests.tools.soak_acts import Soak
 
@@ -39,7 +40,7 @@ def check_the_record(soak):
     begun = [each for each in soak.exchanges if each.seen and each.seen[0]["type"] == "session_start"]
     for exchange in begun:
         session_id, seen = exchange.seen[0]["session_id"], exchange.ending
-        if seen and seen.get("code") == "disk_full":  # that ending says that it may be missing
+        if seen and seen.get("code") == "disk_full":  # with a full disk, the record may lack the ending
             continue
         turns = soak.front.history(session_id).turns
         endings = [turn["ending"] for turn in turns if turn["message"] == exchange.question]
@@ -64,7 +65,7 @@ def check_keys(soak):
 
 
 def strays(lab, engines):
-    """Processes in the workspace that are not engines."""
+    """Return the command lines of the processes in the workspace that are not engines."""
     found = []
     for pid in set(lab.processes()) - engines:
         with suppress(psutil.Error):
@@ -73,7 +74,7 @@ def strays(lab, engines):
 
 
 def at_rest(server):
-    """Waits for that, and gives its open descriptors by kind."""
+    """Wait until the server is idle, and return a count of its open file descriptors by kind."""
 
     def rested():
         health = server.health()
@@ -125,7 +126,11 @@ def main():
     parser.add_argument("--turns", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     flags = parser.parse_args()
-    with open_lab() as lab, shared_small_disk(lab.root / "store", f"{50 + flags.turns // 10}m") as (command, store):
+    with (
+        open_postgres() as postgres,
+        open_lab() as lab,
+        shared_small_disk(lab.root / "store", f"{50 + flags.turns // 10}m") as (command, store),
+    ):
         # As with the default workspace: in a repository, the engine also starts git.
         subprocess.run(["git", "init", "-q"], cwd=lab.root, env=lab.environment(), check=True)
         put(lab.workspace / "runs/.all", "")
@@ -136,6 +141,7 @@ def main():
             ANALYST_MAX_CONCURRENCY=SLOTS,
             ANALYST_WARM_ENGINES=WARM,
             ANALYST_WRITABLE="runs",
+            ANALYST_DATABASE_URL=postgres.url(),
             ANALYST_QUEUE_SECONDS=50,
             ANALYST_IDLE_SECONDS=10,
             ANALYST_SHUTDOWN_SECONDS=1,
@@ -149,6 +155,8 @@ def main():
         check_the_record(soak)
         check_runs(soak)
         check_keys(soak)
+        eventually(lambda: postgres.ask(SLEEPING) == "0", 5)
+        print("no query is left running")
         check_leaks(lab, replicas, descriptors)
         logged = sum(len(server.outcomes()) for server in lab.servers)
         print(f"{logged} turns logged by {len(lab.servers)} servers, seed {flags.seed}")

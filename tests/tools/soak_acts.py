@@ -15,13 +15,14 @@ import psutil
 from tests.support.offline_model import CALL_COST, SPEND_LIMIT, TOO_LONG, bash, model_calls, script, tag_of, tool
 from tests.tools.replicas import Cut
 
-RESTARTS_UNTIL = 0.8  # of the run, so that the last servers live long enough to show a leak
-STOP_SECONDS = 15  # in which a stop is answered, even if its turn's replica is frozen
+RESTARTS_UNTIL = 0.8  # the share of the run with restarts; the last servers must live long enough to show a leak
+STOP_SECONDS = 15  # a stop must be answered within this time, even if its turn's replica is frozen
 LONG_FREEZE_SECONDS = 11  # past the time after which the service takes a silent engine for stuck
 WORDS = {"text": "word ", "repeat": 20}
 SLOW = {"text": "word ", "repeat": 200, "pace": 0.02}
 ENDLESS = {"text": "word ", "repeat": 9999, "pace": 0.02}
 IN_A_COMMAND = [bash("sleep 600"), ENDLESS]  # the turn goes on even if the temp cleaner fails its command
+QUERYING = "python3 -c \"from analyst_database import query; print(query('{}').n[0])\""
 # name: (weight, steps, the right outcome)
 TURNS = {
     "plain": (90, [WORDS], "complete"),
@@ -39,10 +40,10 @@ TURNS = {
 # The weights of the methods of Soak that are more than one request.
 ACTS = {"detach": 16, "retry": 8, "stop": 4, "hang_up": 6, "approve": 5, "plan": 4, "schema": 1, "compact": 2}
 ACTS |= {"kill_engine": 2, "stall": 2, "fill_disk": 0.4, "clean_temp": 0.3, "freeze_engine": 0.3, "race": 2}
-ACTS |= {"wander": 8}
+ACTS |= {"wander": 8, "query": 8, "abandon_query": 2, "kill_helper": 0.6}
 ACTS |= {"restart": 2, "kill_as_key_begins": 1.2, "freeze_as_key_begins": 0.2, "freeze_and_stop": 0.3}
 WEIGHTS = {name: weight for name, (weight, *_) in TURNS.items()} | ACTS
-# By the turn's number. Each act comes once early on, so that even a short run has the rare ones.
+# Maps a turn's number to its act. Each act comes once early on, so that even a short run has the rare ones.
 FIXED_ACTS = {6 * place: name for place, name in enumerate(ACTS)}
 
 
@@ -51,7 +52,7 @@ def unending(chance):
 
 
 class Disturbed(Exception):
-    """A turn was ended, truthfully, by another client's fault."""
+    """A turn failed because of a fault that another client injected, and its ending rightly says so."""
 
 
 class Soak:
@@ -73,7 +74,8 @@ class Soak:
         self.frozen_engines = []
         self.replica_down = threading.Lock()  # one at a time, so that the other serves
         self.replica_woke = 0
-        # When each ending last had a cause.
+        self.helper_killed = 0
+        # For each error code, when a fault that can cause it was last injected.
         self.faults = dict.fromkeys(("engine_failed", "disk_full", "interrupted", "shutting_down"), 0)
 
     def turn(self, number):
@@ -109,7 +111,7 @@ class Soak:
             raise Disturbed(code)
 
     def status_of(self, exchange):
-        """200, or the code of a refusal that no fault explains."""
+        """Return 200 or the code of the refusal. Raise `Disturbed` if an injected fault explains the refusal."""
         if exchange.response.status == 200:
             return 200
         code = exchange.finish().json()["code"]
@@ -131,7 +133,7 @@ class Soak:
         return story
 
     def check_heard(self, story, question):
-        """The model was sent every earlier question of the conversation. A yes has none of its own."""
+        """Assert that the model was sent every earlier question of the conversation. For a yes, `question` is None."""
         tags = self.tags.setdefault(story.session_id, [])
         if question and tag_of(question) not in tags:
             tags.append(tag_of(question))
@@ -143,7 +145,7 @@ class Soak:
             self.follow_ups_checked += 1
 
     def reach(self, exchange, kind):
-        """The session id, once that event has come."""
+        """Read the stream up to the first event of that kind, and return the session id."""
         assert self.status_of(exchange) == 200, exchange.body
         if not any(event["type"] == kind for event in exchange.events()):
             self.expect(exchange, f"something with {kind}")
@@ -153,7 +155,7 @@ class Soak:
         return self.expect(self.ask(script(WORDS)), "complete").session_id
 
     def keyed(self, chance, first_step, *steps):
-        """A new key, and a question for which the model counts the requests."""
+        """Return a new idempotency key, and a question whose model requests are counted under that key."""
         self.keys.add(key := f"key-{chance.random()}")
         return key, script(first_step | {"count": key}, *steps).replace("$KEY", key)
 
@@ -187,7 +189,7 @@ class Soak:
         return "complete"
 
     def retry(self, chance):
-        """The same key at once, then again after a hang-up, and again whenever a restart cuts it."""
+        """Send one key twice at once, then again after a hang-up, and again whenever a restart cuts the connection."""
         key, question = self.keyed(chance, bash("echo $KEY >> runs/.all"), WORDS | {"pace": 0.005})
         self.may_run.add(key)
         firsts, sessions = [self.ask(question, key=key) for _ in range(2)], set()
@@ -203,7 +205,7 @@ class Soak:
                 return self.expect(again, "complete").outcome
 
     def race(self, _):
-        """Two follow-ups at once."""
+        """Send two follow-ups to one conversation at once, and check that exactly one is accepted."""
         session_id = self.new_conversation()
         rivals = [self.ask(script(ENDLESS), session_id=session_id) for _ in range(2)]
         try:
@@ -256,7 +258,7 @@ class Soak:
         return answer
 
     def wander(self, chance):
-        """One conversation, whose questions, approvals and restarts come in any order, on either replica."""
+        """Take one conversation through questions, approvals and restarts in random order, on either replica."""
         session_id, approval = self.new_conversation(), None
         for _ in range(chance.randrange(3, 8)):
             (move,) = chance.choices(["say", "ask", "restart"], [10, 10, 1])
@@ -290,8 +292,35 @@ class Soak:
         assert story.of("compacting")
         return "complete"
 
+    def query(self, chance):
+        """Have a script and the Query tool each ask for a figure that no other turn gets."""
+        number = chance.randrange(10**9)
+        sql = f"select count(*) + {number} as n from tills"
+        steps = bash(QUERYING.format(sql)), tool("mcp__database__Query", sql=sql), WORDS
+        exchange = self.ask(script(*steps))
+        figures = [result.splitlines()[-1] for result in self.expect(exchange, "complete").results]
+        if figures != [str(number + 1000)] * 2:
+            self.excuse(exchange, "engine_failed")  # the temp cleaner fails a command
+            assert self.helper_killed > exchange.began - 2, figures
+            return "failed, as a helper was killed"
+        return "right"
+
+    def abandon_query(self, chance):
+        exchange = self.ask(script(bash(QUERYING.format("select pg_sleep(600) as n")), ENDLESS), detach=True)
+        session_id = self.reach(exchange, "tool_use_start")
+        time.sleep(chance.random() * 4)
+        self.front.stop_turn(session_id)
+        return self.expect(exchange, "stopped").outcome
+
+    def kill_helper(self, chance):
+        self.helper_killed = time.monotonic() + 2
+        with suppress(psutil.Error):  # that replica is down
+            for helper in chance.choice(self.front.servers).database_helpers():
+                helper.kill()
+        return "killed"
+
     def kill_engine(self, chance):
-        """Its own engine in a tool, and sometimes another, whatever that one is doing."""
+        """Kill this turn's engine during a tool call, and sometimes also another engine, whatever it is doing."""
         exchange = self.ask(script(bash("echo $CLAUDE_PID"), *IN_A_COMMAND))
         session_id, printed = self.reach(exchange, "tool_result"), exchange.seen[-1]["content"]
         time.sleep(chance.random() * 0.4)
@@ -307,7 +336,7 @@ class Soak:
         return self.expect(exchange, "engine_failed" if printed.isdigit() else "stopped").outcome
 
     def freeze_engine(self, _):
-        """An idle engine, which its own follow-up or a new conversation then meets."""
+        """Suspend an idle engine, which its own follow-up or a new conversation will then be given."""
         story = self.expect(self.ask(script(bash("echo $CLAUDE_PID"))), "complete")
         if story.results[0].isdigit() and (pid := int(story.results[0])) in self.front.engines():
             self.frozen_engines.append(engine := psutil.Process(pid))
@@ -344,7 +373,7 @@ class Soak:
         exchange.hang_up()
 
     def begin_keyed(self, chance, step):
-        """Returns as the stream opens, which is a few milliseconds before `session_start`."""
+        """Begin a turn with a key, and return as its stream opens, a few milliseconds before `session_start`."""
         session_id = self.new_conversation() if chance.random() < 0.3 else None
         key, question = self.keyed(chance, step)
         first = self.ask(question, key=key, session_id=session_id)
@@ -368,7 +397,7 @@ class Soak:
             return "too late"
         with self.replica_down:
             key, doomed = self.begin_keyed(chance, SLOW)
-            with self.freezing(doomed.server):  # which holds the moment, while its engine may ask the model
+            with self.freezing(doomed.server):  # the server stands still, but its engine may ask the model
                 latest = time.monotonic() + chance.choice([0, 2, 2])
                 while time.monotonic() < latest and not model_calls(self.lab)[key]:
                     time.sleep(0.05)
@@ -382,7 +411,10 @@ class Soak:
         return f"interrupted {'after' if story.of('session_start') else 'before'} session_start, {cost}"
 
     def freeze_as_key_begins(self, chance):
-        """The other replica joins its retry to it, and is not held up in other turns."""
+        """Freeze a replica as it begins a turn with a key, and retry that key on the other replica.
+
+        The retry must join the same turn, and must not delay the other replica's own turns.
+        """
         with self.replica_down:
             key, held = self.begin_keyed(chance, WORDS)
             with self.freezing(held.server):
@@ -432,7 +464,7 @@ class Soak:
         return "filled and freed"
 
     def clean_temp(self, _):
-        self.faults["engine_failed"] = time.monotonic() + 1  # one that is starting can fail
+        self.faults["engine_failed"] = time.monotonic() + 1  # an engine that is starting can fail
         for each in self.lab.root.glob("tmp/*/*"):
             shutil.rmtree(each, ignore_errors=True)
         return "removed"

@@ -1,8 +1,9 @@
-"""Where a command may write."""
+"""Tells where the kit is, and where a command may write."""
 
 import errno
 import os
 
+KIT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
@@ -10,11 +11,11 @@ def temp_folder() -> str:
     return os.environ.get("TMPDIR") or "/tmp"
 
 
-def is_input(path: str) -> bool:
-    """Whether it is a file in a folder that cannot be written.
+def is_read_only_input(path: str) -> bool:
+    """Return whether `path` is a file in a folder that this command cannot write to.
 
-    Behind Landlock only a try tells. It is not the file that is tried, since closing that would
-    drop the locks which this process holds on it.
+    Under Landlock only an attempt can tell, so this creates and removes a file in the folder. It
+    never opens `path`, since closing any descriptor of a file drops this process's locks on it.
     """
     if not os.path.isfile(path):
         return False

@@ -1,7 +1,7 @@
-"""Spares a script the last garbage collections, when they would do nothing but free memory.
+"""Skips Python's garbage collections at exit, when they would do nothing but free memory.
 
-With pandas loaded they take a sixth of a short script's time. They also write out the files that
-were never closed and run `__del__`, so any sign of such work leaves the exit as it is.
+With pandas loaded, these collections take a sixth of a short script's time. But they also flush
+unclosed files and run `__del__`, so they are skipped only if there is no sign of such work.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 DESCRIPTORS = "/proc/self/fd"
-STANDARD_DESCRIPTORS = ("0", "1", "2")
+# The standard three, and a command's channel to the database helper.
+INHERITED_DESCRIPTORS = ("0", "1", "2", os.environ.get("ANALYST_DATABASE_DESCRIPTOR"))
 IN_MEMORY = (io.BytesIO, io.StringIO)
 FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 GENERATOR = type(each for each in "")
@@ -29,31 +30,37 @@ def install() -> None:
 
 
 def skip_collections_if_idle() -> None:
+    """Call `gc.freeze` to skip the exit's collections, unless a file or finalizer needs them."""
     try:
         if not (has_descriptor_for_writing() or has_finalizer_with_work()):
             gc.freeze()
-    except Exception:  # it cannot be told, as where there is no /proc
+    except Exception:  # when in doubt, as where there is no /proc, exit as usual
         return
 
 
 def has_descriptor_for_writing() -> bool:
-    """The only sign of a native writer, such as SQLite's, DuckDB's or Arrow's."""
+    """Return whether a descriptor other than the inherited ones is open for writing.
+
+    That is the only sign of a writer in native code, such as SQLite's, DuckDB's or Arrow's.
+    """
     for name in os.listdir(DESCRIPTORS):
         path = f"{DESCRIPTORS}/{name}"
-        # The listing's own descriptor has gone. A link's mode is the one it was opened with.
-        is_extra = name not in STANDARD_DESCRIPTORS and os.path.lexists(path)
+        # The listing's own descriptor has gone. A link's mode shows how its file was opened.
+        is_extra = name not in INHERITED_DESCRIPTORS and os.path.lexists(path)
         if is_extra and os.lstat(path).st_mode & stat.S_IWUSR:
             return True
     return False
 
 
 def has_finalizer_with_work() -> bool:
+    """Return whether any live object has a `__del__` that may do more than free memory."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
     return any(has_work(each) for each in objects if type(each) in kinds)
 
 
 def has_work(finalizable: Any) -> bool:
+    """Return whether finalizing this object may have an effect, such as flushing a file."""
     kind = type(finalizable)
     if kind in FILES:
         if finalizable.closed or is_standard_output(finalizable):
@@ -65,7 +72,7 @@ def has_work(finalizable: Any) -> bool:
 
 
 def is_standard_output(file: object) -> bool:
-    """Python flushes those itself."""
+    """Return whether `file` is a layer of stdout or stderr, which Python flushes by itself."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         if file in (stream, stream.buffer, getattr(stream.buffer, "raw", None)):
             return True

@@ -1,4 +1,4 @@
-"""Tests that test_figures.py runs in a command's Python. Their names keep the suite from collecting them."""
+"""Tests that need a command's Python, with the kit's defaults. conftest.py sends each of them there."""
 
 from hypothesis import Phase, settings
 

@@ -3,7 +3,7 @@
 build_image
 start --security-opt seccomp=unconfined --security-opt apparmor=unconfined
 if box exec "$name" unshare --map-root-user --mount true; then
-  expect "the wall is bubblewrap" "$(api /healthz | jq -r .confinement)" bubblewrap
+  expect "the sandbox is bubblewrap" "$(api /healthz | jq -r .confinement)" bubblewrap
   try_the_work
 else
   echo "skip  this machine allows no user namespaces"

@@ -25,6 +25,8 @@ ending() { sed -n 's/^data: //p' | tail -n 1; }
 script() { echo "#script $(jq -cn --arg command "$1" '[{tools: [["Bash", {$command}]]}]')"; }
 run_bash() { ask "$(script "$1")" "${2:-}"; }
 use_tools() { ask "#script $(printf '%s\n' "$@" | jq -cs 'map({tools: [.]})')"; }
+query() { jq -cn --arg sql "$1" --arg file "${2:-}" '["mcp__database__Query", {$sql} + if $file == "" then {} else {save_as: $file} end]'; }
+as_owner() { compose exec -T database psql -XAtq -U postgres shop -c "$1"; }
 results() { sed -n 's/^data: //p' | jq -r 'select(.type == "tool_result") | (if .is_error then "failed: " else "" end) + .content'; }
 output_of() { run_bash "$1" | results; }
 kind_of() { api "/files/$1" -o "$scratch/download" && head -c 4 "$scratch/download" | tail -c 3; }
@@ -84,11 +86,12 @@ leaks() {
     echo end" | xargs
 }
 
-# Prints the id of a new conversation whose command waits for a yes, and then the approval's.
-ask_first() {
-  api /chat -d "$(jq -n --arg message "$(script "$1")" '{$message, mode: "approve"}')" | ending |
+# Prints the id of a new conversation whose tool call waits for a yes, and then the approval's.
+ask_first_to_use() {
+  api /chat -d "$(jq -n --arg message "#script [{\"tools\": [$1]}]" '{$message, mode: "approve"}')" | ending |
     jq -r '"\(.session_id) \(.approval.approval_id)"'
 }
+ask_first() { ask_first_to_use "$(jq -cn --arg command "$1" '["Bash", {$command}]')"; }
 say_yes() { api /chat -d "$(jq -n --arg session_id "$1" --arg approve "$2" '{$session_id, $approve}')"; }
 
 # Prints a code block: the page, the heading above it, and which one after that heading. Its names are changed to the test's.
@@ -128,7 +131,7 @@ make_checkout() {
   local commit=(git -C "$origin" -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit --quiet)
   rm -rf "$origin" "$checkout"
   git init --quiet "$origin"
-  git archive "${UPGRADE_FROM:-fc3ddf2}" | tar -xC "$origin"
+  git archive "${UPGRADE_FROM:-7e64ac5}" | tar -xC "$origin"
   git -C "$origin" add --all
   "${commit[@]}" --message before
   git -C "$origin" rm -r --quiet .

@@ -1,13 +1,11 @@
 # compose.yaml's profile for PostgreSQL, started as docs/database.md says.
 
-query() { jq -cn --arg sql "$1" --arg file "${2:-}" '["mcp__database__Query", {$sql} + if $file == "" then {} else {save_as: $file} end]'; }
-
 make_checkout
 start_with_compose
 ask "Hello. #script []" >/dev/null
 expect "with no database, there is no tool for one" "$(heard | jq '.tools[].name' | holds Query)" no
 
-recipe database.md "Try it"
+recipe database.md "With compose"
 start_model
 url=$(<"$checkout/.secrets/database_url")
 password=${url#*reader:}
@@ -27,10 +25,18 @@ expect "the rows and the chart are its files" \
 expect "the chart is a PNG" "$(kind_of "$folder/commission.png")" PNG
 expect "a write is refused" "$(use_tools "$(query "delete from sales")" | results | holds '^failed')" yes
 
-expect "the wall still hides the other secrets" "$(leaks)" end
-# It looks while a query runs, since that query's process has the URL.
+saved=$(ask "Save a script, weekly.py, that charts the last full week's revenue by store from the database, and run it." |
+  ending | jq -r '.files[] | select(endswith(".py"))')
+api "/files/$saved" | api /files/reports/weekly.py -T -
+as_owner "insert into sales values ('2030-01-06', 'S3', 'P01', 1, 4321.09)"
+report=$(ask "Run reports/weekly.py." | ending)
+expect "a saved report gets today's figure in a new conversation" "$(jq -r .reply <<<"$report" | holds 4,321.09)" yes
+expect "and draws today's chart" "$(kind_of "$(jq -r '.files[] | select(endswith("2030-01-06.png"))' <<<"$report")")" PNG
+
+expect "the sandbox still hides the other secrets" "$(leaks)" end
+# It looks while a query runs, since then a worker has the URL as well as the helper.
 use_tools "$(query "select pg_sleep(8)")" >/dev/null &
-is_querying() { box exec "$name" sh -c 'grep -qs psycop[g] /proc/[0-9]*/maps'; }
+is_querying() { [[ $(as_owner "select count(*) from pg_stat_activity where wait_event = 'PgSleep'") == 1 ]]; }
 eventually is_querying
 expect "no command can read the URL" "$(output_of "
   { env; cat /proc/*/environ /proc/*/cmdline /run/secrets/database_url; grep -rh reader: /tmp /data; } 2>&1 |

@@ -41,7 +41,7 @@ wait $! || true
 start --env ANALYST_SANDBOX=off
 expect "a killed container's turn is on record" \
   "$(api "/sessions/$session" | jq -r '[.turns[].ending | .code // .type] | join(" ")')" "complete shutting_down complete interrupted"
-expect "with no wall, the check of leaks fails" "$(leaks)" "key token conversation record network end"
+expect "with no sandbox, the check of leaks fails" "$(leaks)" "key token conversation record network end"
 box rm --force "$name" >/dev/null
 
 read -ra log_flags <<<"$(printed upkeep.md "Bound Docker's log")"

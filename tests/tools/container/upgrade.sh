@@ -10,13 +10,16 @@ recall() { ask "$1 #script [{\"recall\": true}]" "$2" | ending | jq -r .reply; }
 make_checkout
 git -C "$checkout" reset --quiet --hard HEAD~
 start_with_compose
+recipe database.md "With compose"
+start_model
 expect_the_checkouts_code "the old version runs"
 charted=$(ask "Chart monthly revenue by store." | ending | jq -r .session_id)
 chart=$(api "/files/out/$charted/revenue.png" | cksum)
 turns=$(turns_of "$charted")
-at_the_top=$(run_bash "echo old >summary.txt" | ending | jq -r .session_id)
 read -r session approval < <(ask_first 'mkdir -p $OUT; echo once >>$OUT/ran.txt; cat $OUT/ran.txt')
-read -r overwriting its_approval < <(ask_first "echo new >summary.txt")
+with_rows=$(use_tools "$(query "select * from sales" rows.parquet)" | ending | jq -r .session_id)
+read -r querying its_approval < <(ask_first_to_use "$(query "select count(*) from sales" count.parquet)")
+sales=$(($(wc -l <workspace/sales.csv) - 1))
 
 recipe upkeep.md Upgrading
 start_model
@@ -37,12 +40,14 @@ expect "the old version's approval is pending" "$(api "/sessions/$session" | jq 
 expect "a yes runs it" "$(say_yes "$session" "$approval" | results)" once
 expect "a second yes does not" "$(say_yes "$session" "$approval" 2>/dev/null | jq -r .code)" stale_approval
 
-turn=$(say_yes "$overwriting" "$its_approval")
-expect "a yes to a write at the top fails, and its turn goes on" \
-  "$(results <<<"$turn" | holds '^failed') $(ending <<<"$turn" | jq -r .type) $(api /files/summary.txt)" "yes complete old"
-expect "the model is told where to save" "$(heard | jq '.messages[-1]' | holds 'Save files there')" yes
-expect "an old result at the top is edited as a copy" \
-  "$(run_bash 'cp -p summary.txt $OUT && sed -i s/old/new/ $OUT/summary.txt && cat $OUT/summary.txt' "$at_the_top" | results)" new
+turn=$(say_yes "$querying" "$its_approval")
+expect "a yes runs the old version's pending Query" \
+  "$(results <<<"$turn" | sed -n 2p) $(ending <<<"$turn" | jq -r '.files[]')" "$sales out/$querying/count.parquet"
+compare="python3 -c \"import pandas; from analyst_database import query
+print(len(pandas.read_parquet('\$OUT/rows.parquet')), len(query('table sales')))\""
+expect "a follow-up reads the old version's saved rows, and queries again" \
+  "$(run_bash "$compare" "$with_rows" | results)" "$sales $sales"
+expect "describe reads those rows" "$(run_bash 'describe $OUT/rows.parquet' "$with_rows" | results | holds revenue)" yes
 
 newer=$(ask "Chart monthly revenue by store." | ending | jq -r .session_id)
 turns=$(turns_of "$newer")

@@ -1,8 +1,8 @@
 # The analyst's work with default settings, which each way of starting the container must allow.
 
 try_the_work() {
-  wall=$(api /healthz | jq -r .confinement)
-  expect "$wall hides the secrets, the conversations and the network" "$(leaks)" end
+  sandbox=$(api /healthz | jq -r .confinement)
+  expect "$sandbox hides the secrets, the conversations and the network" "$(leaks)" end
   try_the_main_job
   try_careless_commands
   try_the_libraries

@@ -1,0 +1,1 @@
+"""Defaults for the libraries that read and write workbooks."""

@@ -1,0 +1,1 @@
+"""Defaults for numpy."""

@@ -1,0 +1,1 @@
+"""Defaults for pyarrow, through which pandas reads Parquet, Feather and ORC."""

@@ -1,0 +1,1 @@
+"""Defaults for tabulate, which pandas uses for `to_markdown`."""
