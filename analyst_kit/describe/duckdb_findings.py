@@ -8,7 +8,8 @@ from _analyst_kit.duckdb.small_files import needs_no_help
 from .formats import format_of
 
 KINDS = {"text_table": "csv", "json_text": "json"}
-SETTINGS = {"threads": "2", "memory_limit": "400MB", "autoinstall_known_extensions": "false"}
+# With several threads, DuckDB keeps buffers that it has read, so memory grows with the file.
+SETTINGS = {"threads": "1", "memory_limit": "400MB", "autoinstall_known_extensions": "false"}
 
 
 def findings(path: Path, scratch: Path) -> Iterator[dict[str, object]]:
