@@ -3,42 +3,41 @@
 import json
 import os
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from describe.doubts import FINDINGS_PREFIX, FOLDER_VARIABLE, stored_name
 from describe.reading import Report
 
 from .cache import write_whole
 
-
-def store(status: os.stat_result, doubts: dict[str, Any] | None) -> None:
-    """Write a file's doubts to the doubts folder, if there are doubts and the folder is set."""
-    if doubts and (folder := os.environ.get(FOLDER_VARIABLE)):
-        write_whole(os.path.join(folder, stored_name(status)), json.dumps(doubts))
+# The readers that return a record for commands: the profile its doubts, and the scan its findings.
+Source = Literal["profile", "findings"]
+PREFIXES: dict[Source, str] = {"profile": "", "findings": FINDINGS_PREFIX}
 
 
-def store_findings(status: os.stat_result, findings: dict[str, Any] | None) -> None:
-    """Write a file's findings, even if they are None, so that the file is not scanned again."""
-    write_whole(findings_path(status), json.dumps(findings))
+def store(source: Source, status: os.stat_result, record: dict[str, Any] | None) -> None:
+    """Write a file's record, even if it is None, so that the file is not read again."""
+    if FOLDER_VARIABLE in os.environ:
+        write_whole(record_path(source, status), json.dumps(record))
 
 
-def lacks_findings(status: os.stat_result) -> bool:
-    """Return whether the doubts folder is set and has no findings for this file yet."""
-    return FOLDER_VARIABLE in os.environ and not os.path.exists(findings_path(status))
+def lacks(source: Source, status: os.stat_result) -> bool:
+    """Return whether the doubts folder is set and has no such record of this file yet."""
+    return FOLDER_VARIABLE in os.environ and not os.path.exists(record_path(source, status))
 
 
-def findings_path(status: os.stat_result) -> str:
-    return os.path.join(os.environ[FOLDER_VARIABLE], FINDINGS_PREFIX + stored_name(status))
+def record_path(source: Source, status: os.stat_result) -> str:
+    return os.path.join(os.environ[FOLDER_VARIABLE], PREFIXES[source] + stored_name(status))
 
 
-def store_only(profiles: dict[str, Report], files: dict[str, os.stat_result]) -> None:
-    """Sync the doubts folder: write these profiles' doubts, and delete whatever is stale."""
+def sync(profiles: dict[str, Report], files: dict[str, os.stat_result]) -> None:
+    """Write these profiles' doubts if they are missing, and delete every stale record."""
+    for path, report in profiles.items():
+        if report.record and lacks("profile", files[path]):
+            store("profile", files[path], report.record)
     with suppress(KeyError, OSError):
         folder = os.environ[FOLDER_VARIABLE]
-        present = set(os.listdir(folder))
-        wanted = {stored_name(files[path]): path for path in profiles}
-        for name in wanted.keys() - present:
-            store(files[wanted[name]], profiles[wanted[name]].record)
-        findings = {FINDINGS_PREFIX + stored_name(status) for status in files.values()}
-        for name in present - wanted.keys() - findings:
-            os.unlink(os.path.join(folder, name))
+        current = set(map(stored_name, files.values()))
+        for name in os.listdir(folder):
+            if name.removeprefix(FINDINGS_PREFIX) not in current:
+                os.unlink(os.path.join(folder, name))

@@ -51,7 +51,7 @@ class Outlines:
         for path in self._wanted:
             if not format_of(path) or not files[path].st_size:
                 self.known[path] = Report([])
-        doubts.store_only(self.profiles, files)
+        doubts.sync(self.profiles, files)
 
     def lacks_profile(self, path: str) -> bool:
         """Return whether the file should get a profile and does not have one yet."""
@@ -74,10 +74,14 @@ class Outlines:
         yield from self._read("outline", self._without_outline(()))
         os.nice(10)  # the agent's commands come first
         # Scans are quicker than profiles, so they go first. Most profiled files then have findings.
-        yield from self._scan_for_duckdb(most_bytes=SCANNED_FIRST_BYTES)
+        yield from self._store("findings", self._to_scan(self._urgent, SCANNED_FIRST_BYTES))
         by_size = sorted(self._without_profile(), key=lambda path: self._files[path].st_size)
         yield from self._read("profile", by_size)
-        yield from self._scan_for_duckdb(most_bytes=SCANNED_BYTES)
+        # The catalogue shows no profile of a series' other members, but scripts need their doubts.
+        members = sorted(self._wanted.difference(self._urgent))
+        tables = [path for path in members if format_of(path) == "text_table"]
+        yield from self._store("profile", tables)
+        yield from self._store("findings", self._to_scan(self._wanted, SCANNED_BYTES))
 
     def wait_for_arrivals(self) -> None:
         """Wait for files that seemed damaged to go quiet, and record the failure if unchanged."""
@@ -108,23 +112,23 @@ class Outlines:
         held_up = {*self.refused, *self.arriving}
         return [path for path in self._urgent if self.lacks_profile(path) and path not in held_up]
 
-    def _is_due_a_scan(self, path: str) -> bool:
-        is_scanned = self._has_data(path) and format_of(path) in SCANNED_FORMATS
-        return is_scanned and doubts.lacks_findings(self._files[path])
+    def _to_scan(self, paths: Iterable[str], most_bytes: int) -> list[str]:
+        """Return the files of up to `most_bytes` that DuckDB's scan applies to, smallest first."""
+        sizes = {path: self._files[path].st_size for path in paths}
+        scanned = [path for path in sizes if format_of(path) in SCANNED_FORMATS]
+        in_reach = [path for path in scanned if sizes[path] <= most_bytes]
+        return sorted(in_reach, key=sizes.__getitem__)
 
-    def _scan_for_duckdb(self, most_bytes: int) -> Iterator[None]:
-        """Run DuckDB's scan on files up to `most_bytes`, and store the findings for scripts."""
-        sizes = {path: self._files[path].st_size for path in self._urgent}
-        in_reach = [
-            path for path in sorted(sizes, key=sizes.__getitem__) if sizes[path] <= most_bytes
-        ]
-        paths = [*filter(self._is_due_a_scan, in_reach)]
-        for done in read_each(paths, Task("findings", MOST_CHARACTERS, MOST_SECONDS["profile"])):
+    def _store(self, source: doubts.Source, paths: list[str]) -> Iterator[None]:
+        """Make and store the record that scripts need of each file, unless it is stored already."""
+        readable = filter(self._has_data, paths)
+        due = [path for path in readable if doubts.lacks(source, self._files[path])]
+        for done in read_each(due, Task(source, MOST_CHARACTERS, MOST_SECONDS["profile"])):
             if done:
                 path, report = done
                 is_final = report.failure not in (REFUSED, MACHINE_FAULT)
                 if is_final and self._status_if_same_file(path):
-                    doubts.store_findings(self._files[path], report.record)
+                    doubts.store(source, self._files[path], report.record)
             yield
 
     def _small_without_profile(self) -> list[str]:
@@ -163,7 +167,8 @@ class Outlines:
     def _keep(self, part: Part, path: str, report: Report) -> None:
         self._cache.reports[part][path] = report._replace(error="")
         self.changes += 1
-        doubts.store(self._files[path], report.record)
+        if report.record:
+            doubts.store("profile", self._files[path], report.record)
         self._cache.save_if_due()
 
     def _status_if_same_file(self, path: str) -> os.stat_result | None:

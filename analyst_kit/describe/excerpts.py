@@ -15,28 +15,40 @@ from _analyst_kit.places import temp_folder
 from . import text
 from .doubts import Doubt, FileDoubts, find_doubts
 
-MOST_BYTES = 5_000_000  # of a longer table only this much is profiled, with its last lines
+MOST_BYTES = 5_000_000  # in an excerpt, which also has the table's last lines
+MOST_WHOLE_BYTES = 100_000_000  # of longer files that one script profiles whole, in about 5 s
 END_BYTES = 20_000
 LAST_LINES = 5
 TOTAL_AT_THE_END = "a total near the end is counted as a row"
 # These errors are suppressed, so that the script's own library reports the bad file.
 FAULTS_OF_THE_FILE = (OSError, EOFError, UnicodeError, BadZipFile, lzma.LZMAError, zlib.error)
 
+sizes_read_whole: list[int] = []
+
 
 def doubts_of_file(name: str) -> FileDoubts | None:
-    """Return the doubts of a small file, or those of a large file's start and end."""
+    """Return the doubts of the whole file, or of its start and end if it is too large."""
     path = Path(name)
     with suppress(*FAULTS_OF_THE_FILE):
         if path.suffix.lower() == ".zip":
             return doubts_of_archive(path)
         is_packed = path.suffix.lower() in text.UNPACKERS
-        if not is_packed and path.stat().st_size <= MOST_BYTES:
+        if not is_packed and admit_whole(path.stat().st_size):
             return find_doubts(path)
         with text.open_text(path) as file:
             start = file.read(MOST_BYTES)
             is_whole = not file.read(1)
         return doubts_of_text(path.stem, start, "" if is_packed else last_lines(path), is_whole)
     return None
+
+
+def admit_whole(size: int) -> bool:
+    """Return whether a file of this size may be profiled whole, and count it towards the limit."""
+    if size <= MOST_BYTES:
+        return True
+    if is_admitted := sum(sizes_read_whole) + size <= MOST_WHOLE_BYTES:
+        sizes_read_whole.append(size)
+    return is_admitted
 
 
 def doubts_of_archive(path: Path) -> FileDoubts | None:

@@ -282,6 +282,20 @@ def test_doubts_are_stored_for_each_text_table_as_it_is_now(tmp_path, workspace,
 
 
 @pytest.mark.extended
+def test_a_trap_in_any_member_of_a_series_gets_a_caution(tmp_path, workspace, put, catalogue):
+    put({"day45.csv": "region,paid\nEMEA,1\nNA,70\n"})  # first, since the newest files have profiles anyway
+    put({f"day{number:02}.csv": "region,paid\nEMEA,1\n" for number in range(70) if number != 45})
+    catalogue()
+    code = "import glob, pandas; [*map(pandas.read_csv, sorted(glob.glob('*.csv')))]"
+    variables = {"PYTHONPATH": str(KIT / "python"), "ANALYST_DOUBTS_FOLDER": str(tmp_path / "doubts")}
+    done = subprocess.run([sys.executable, "-c", code], cwd=workspace, env=variables, capture_output=True, text=True)
+    assert done.stderr.startswith("Caution: in day45.csv, 'region'")
+    stored = {path: path.stat().st_ctime_ns for path in (tmp_path / "doubts").iterdir()}
+    catalogue()
+    assert stored == {path: path.stat().st_ctime_ns for path in (tmp_path / "doubts").iterdir()}
+
+
+@pytest.mark.extended
 def test_duckdbs_findings_are_stored_and_spare_a_script_the_scan(tmp_path, workspace, put, catalogue, monkeypatch):
     monkeypatch.setenv("ANALYST_DOUBTS_FOLDER", str(folder := tmp_path / "doubts"))
     put(

@@ -242,8 +242,24 @@ def test_a_caution_quotes_nothing_from_an_archive_whose_name_suggests_secrets(sa
     assert "007" not in "".join(said())
 
 
-def test_a_large_file_with_no_profile_is_judged_by_its_start_and_end(said, monkeypatch):
-    monkeypatch.setattr(profiles.from_describe("excerpts"), "MOST_BYTES", 5000)
+@pytest.fixture
+def small_limits(monkeypatch):
+    """Shrink the limits, so that an excerpt has 5 kB and a script checks 20 kB of larger files in full."""
+    excerpts = profiles.from_describe("excerpts")
+    monkeypatch.setattr(excerpts, "MOST_BYTES", 5000)
+    monkeypatch.setattr(excerpts, "MOST_WHOLE_BYTES", 20_000)
+    monkeypatch.setattr(excerpts, "sizes_read_whole", [])
+
+
+def test_a_large_file_with_no_profile_is_checked_whole_until_the_scripts_limit(said, small_limits):
+    for name in ("first.csv", "second.csv"):
+        Path(name).write_text("region,paid\n" + "APAC,1\nEMEA,1\n" * 800 + "NA,70\n" + "LATAM,1\n" * 50)
+        pd.read_csv(name)
+    (line,) = said()
+    assert line.startswith("Caution: in first.csv, 'region'")
+
+
+def test_a_huge_file_with_no_profile_is_judged_by_its_start_and_end(said, small_limits):
     Path("f.csv").write_text("shop,x,zip\n" + "A,1,007\nB,1,100\n" * 2000 + "Total,4000,\n")
     pd.read_csv("f.csv")
     zeros, total = said()
