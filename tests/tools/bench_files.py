@@ -18,6 +18,7 @@ ROWS_IN_A_BLOCK = 200_000
 READS = {
     "pandas' read_csv": "import pandas; pandas.read_csv('{}')",
     "DuckDB's LIMIT 5": """import duckdb; duckdb.sql("FROM '{}' LIMIT 5").fetchall()""",
+    "a repeated DuckDB glob": """import duckdb; duckdb.sql("FROM read_csv('{}*', nullstr='-') LIMIT 5").fetchall()""",
     "a DuckDB aggregate": """import duckdb; duckdb.sql("SELECT count(*), max(COLUMNS(*)) FROM '{}'").fetchall()""",
 }
 
@@ -30,6 +31,7 @@ def doubts_folder(temp):
 def compare_reads(workspace, temp, name, rounds):
     """Print the best time of a script that reads a profiled file, with and without the kit."""
     kit = {"PYTHONPATH": str(PROJECT / "analyst_kit/python"), "ANALYST_DOUBTS_FOLDER": str(doubts_folder(temp))}
+    kit["TMPDIR"] = str(temp)
 
     def seconds(code, variables):
         began = time.perf_counter()

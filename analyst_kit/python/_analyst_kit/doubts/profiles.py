@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ..places import KIT
+from ..scans import scan_once
 
 if TYPE_CHECKING:
     from describe.doubts import FileDoubts
@@ -45,7 +46,14 @@ def doubts_of_file(path: str) -> FileDoubts | None:
 
 @cache
 def found_in_file(path: str, version: str) -> FileDoubts | None:
-    return on_the_spot(os.path.dirname(path), lambda excerpts: excerpts.doubts_of_file(path))
+    def profile() -> FileDoubts | None:
+        return on_the_spot(os.path.dirname(path), lambda excerpts: excerpts.doubts_of_file(path))
+
+    return scan_once([path], "doubts", profile, keep_if=covers_every_row)
+
+
+def covers_every_row(doubts: FileDoubts | None) -> bool:
+    return doubts is not None and "is_excerpt" not in doubts
 
 
 def doubts_of_stream(stream: Any) -> FileDoubts | None:

@@ -11,6 +11,7 @@ import duckdb
 
 from ..cautions import never_failing
 from ..doubts import profiles
+from ..scans import file_version, scan_once
 from .inspection import Findings, inspect_files, no_findings
 from .quoting import Options, literal
 from .reader import FILES_TO_SAMPLE, ReaderCall, rows
@@ -97,7 +98,12 @@ def recall_or_inspect(cursor: Any, call: ReaderCall, paths: list[str]) -> Findin
     given = {(name, value.lower()) for name, value in call.given.items()}
     if plain and given <= plain["guesses"].items():
         return plain
-    findings = recall(call.kind, paths, call.given) or inspect_files(cursor, call, paths)
+    findings = recall(call.kind, paths, call.given) or scan_once(
+        paths,
+        settings=(call.kind, sorted(call.given.items())),
+        scan=lambda: inspect_files(cursor, call, paths),
+        keep_if=lambda found: bool(found["options"]),  # a scan that failed has no options
+    )
     remembered[key_of(call.kind, paths, call.given)] = findings
     return findings
 
@@ -118,11 +124,3 @@ def options_for_later(connection: Any, call: ReaderCall, now: Options) -> Option
 
 def key_of(kind: str, paths: list[str], options: Options) -> str:
     return repr((kind, sorted(options.items()), [file_version(path) for path in paths]))
-
-
-def file_version(path: str) -> object:
-    """Return a value that changes whenever the file does, for use in a cache key."""
-    if not os.path.exists(path):  # in a file system that the script has registered
-        return path
-    found = os.stat(path)
-    return os.path.abspath(path), found.st_ino, found.st_size, found.st_ctime_ns
