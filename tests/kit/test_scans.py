@@ -26,11 +26,19 @@ def test_a_later_command_gets_the_caution_with_no_second_profile(shell):
     assert first.startswith("Caution: in a.csv, 'region'") and second == first
 
 
+@pytest.mark.parametrize("module", ["json", "hashlib"])
+def test_a_workspaces_own_module_does_not_break_a_scan(shell, module):
+    (shell.workspace / f"{module}.py").write_text("")
+    (shell.workspace / "a.csv").write_text(ROWS + "EMEA,1\n" * 400_000 + "EMEA,0.25\n")
+    sums = [shell.run("python3 -", stdin=code).stdout for code in (SUM, WITHOUT_DUCKDBS_SCAN + SUM)]
+    assert sums == ["[(800000.25,)]\n"] * 2
+
+
 def test_a_saved_scan_that_was_cut_short_is_made_again(shell):
     (shell.workspace / "a.csv").write_text(ROWS + "EMEA,1\n" * 400_000 + "EMEA,0.25\n")
     shell.python(SUM)
     saved = list(shell.temp.glob(".scan-*"))
     assert saved
     for path in saved:
-        path.write_text(path.read_text()[:20])
+        path.write_bytes(path.read_bytes()[:20])
     assert shell.python(SUM) == "[(800000.25,)]"

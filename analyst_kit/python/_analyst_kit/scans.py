@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import marshal  # built in, so a workspace's json.py cannot take its place
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 Result = TypeVar("Result")
 
@@ -20,22 +21,22 @@ def scan_once(
 ) -> Result:
     """Return the result of `scan`, or a saved one for the same versions of the files and settings.
 
-    A result must be plain JSON data, and is saved only if `keep_if` accepts it.
+    A result must be of built-in types, and is saved only if `keep_if` accepts it.
     """
     is_slow = all(map(os.path.isfile, paths)) and sum(map(os.path.getsize, paths)) > QUICK_BYTES
     if not (is_slow and (folder := os.environ.get("TMPDIR"))):
         return scan()
-    import hashlib
-    import json
-
     key = ascii((settings, [file_version(path) for path in paths]))
-    saved = os.path.join(folder, f".scan-{hashlib.sha256(key.encode()).hexdigest()}.json")
-    with suppress(OSError, ValueError), open(saved) as file:
-        return cast(Result, json.load(file))
+    digest = hash(int.from_bytes(key.encode(), "big"))  # a string's own hash differs by process
+    saved = os.path.join(folder, f".scan-{digest:x}")
+    with suppress(OSError, EOFError, TypeError, ValueError), open(saved, "rb") as file:
+        saved_key, saved_result = marshal.load(file)
+        if saved_key == key:
+            return cast(Result, saved_result)
     result = scan()
     if keep_if(result):
-        with suppress(OSError), open(saved, "w") as file:
-            json.dump(result, file)
+        with suppress(OSError), open(saved, "wb") as output:
+            marshal.dump((key, cast(Any, result)), output)
     return result
 
 
