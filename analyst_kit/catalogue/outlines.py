@@ -70,7 +70,7 @@ class Outlines:
         yield from self._read("outline", self._without_outline(slow_before))
 
     def read_the_rest(self) -> Iterator[None]:
-        """Read the slow and the large files."""
+        """Read the slow and the large files, and store what scripts need of each table."""
         yield from self._read("outline", self._without_outline(()))
         os.nice(10)  # the agent's commands come first
         # Scans are quicker than profiles, so they go first. Most profiled files then have findings.

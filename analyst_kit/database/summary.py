@@ -50,7 +50,7 @@ def summary(count: int, columns: list[Column], lines: list[str], *, is_exact: bo
     return "\n".join(text)
 
 
-def first_that_fit(items: list[str], characters: int) -> list[str]:
+def first_that_fit(items: list[str], characters: int, separator: str = " | ") -> list[str]:
     """Return the leading items that fit in `characters`, counting a separator after each."""
-    ends = accumulate(len(item) + len(" | ") for item in items)
+    ends = accumulate(len(item) + len(separator) for item in items)
     return [item for item, end in zip(items, ends, strict=True) if end <= characters]

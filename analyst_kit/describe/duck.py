@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import duckdb
+from _analyst_kit.duckdb.quoting import quoted
 
 from . import tables
 from .wording import (
@@ -38,7 +39,7 @@ def summary(database: duckdb.DuckDBPyConnection) -> str:
 def tables_in(database: duckdb.DuckDBPyConnection) -> Iterator[tables.Table]:
     for parts in database.sql(TABLES).fetchall():
         name = ".".join(parts).removeprefix("main.")
-        relation = database.sql(f"from {'.'.join(map(tables.identifier, parts))}")
+        relation = database.sql(f"from {'.'.join(map(quoted, parts))}")
         yield table_of(relation, name, f"table {name!r}")
 
 

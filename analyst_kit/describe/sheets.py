@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import ZipFile, is_zipfile
 
+from _analyst_kit.excel.xls import CONTAINER
 from _analyst_kit.excel.xlsx import MAIN_PART
 from python_calamine import CalamineError, CalamineWorkbook, PasswordError, SheetVisibleEnum
 
@@ -17,7 +18,6 @@ from .xlsx_cautions import Scanner, SheetScan, UnreadableCell, column_index
 
 MOST_CELLS = 10_000_000  # calamine holds a sheet's whole rectangle, at 32 bytes a cell
 LARGEST_ID = 1e20
-OFFICE_CONTAINER = b"\xd0\xcf\x11\xe0"  # how an .xls or any encrypted workbook begins
 
 
 class Sheet(NamedTuple):
@@ -83,7 +83,7 @@ def plain_value(cell: object) -> object:
 
 def open_workbook(path: Path) -> CalamineWorkbook:
     with path.open("rb") as file:
-        is_container = file.read(len(OFFICE_CONTAINER)) == OFFICE_CONTAINER
+        is_container = file.read(len(CONTAINER)) == CONTAINER
         file.seek(0)
         try:
             # With a path, the extension picks the format.

@@ -8,6 +8,7 @@ from math import inf
 from operator import methodcaller
 from pathlib import Path
 
+from _analyst_kit.duckdb.quoting import quoted
 from _analyst_kit.sqlite.wal import snapshot_uri
 
 from . import tables
@@ -58,11 +59,8 @@ def profile_tables(database: sqlite3.Connection, file_name: str, deadline: float
 
 def rows_of(database: sqlite3.Connection, name: str, columns: list[str]) -> Iterator[Row]:
     """Return a table's rows, with a marker in place of each blob."""
-    cells = [
-        f"iif(typeof({each}) = 'blob', '(bytes)', {each})"
-        for each in map(tables.identifier, columns)
-    ]
-    found = database.execute(f"select {', '.join(cells)} from {tables.identifier(name)}")
+    cells = [f"iif(typeof({each}) = 'blob', '(bytes)', {each})" for each in map(quoted, columns)]
+    found = database.execute(f"select {', '.join(cells)} from {quoted(name)}")
     return starmap(Row, enumerate(found, 1))
 
 
@@ -108,7 +106,7 @@ def table_of(database: sqlite3.Connection, name: str, kind: str, *, with_count: 
     columns = database.execute(COLUMNS, [name]).fetchall()
     if kind == "view":  # its query could take any time, so it is not run
         return Table(name, title, columns, list)
-    source = tables.identifier(name)
+    source = quoted(name)
     if with_count:
         (count,) = database.execute(f"select count(*) from {source}").fetchone()
         title += f", {counted(count, 'row')}"

@@ -48,8 +48,3 @@ def outline_all(file_name: str, tables: Iterable[Table]) -> Iterator[str | Signa
         elif rows:
             safe = [[masked(str(cell)) for cell in row] for row in secret.shown_cells(names, rows)]
             yield f"{label}: {' / '.join(map(format_row, safe))}"
-
-
-def identifier(name: str) -> str:
-    """Quote a name for use in SQL."""
-    return '"' + name.replace('"', '""') + '"'

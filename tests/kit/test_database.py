@@ -83,8 +83,7 @@ def output(file):
 @pytest.fixture
 def database(postgres):
     """Return the name of an empty database."""
-    postgres.ask(f"create database {(name := f'd{uuid.uuid4().hex}')}")
-    return name
+    return postgres.create_database()
 
 
 def problem(reply, kind):

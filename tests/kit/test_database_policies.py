@@ -2,7 +2,6 @@
 
 import os
 import re
-import uuid
 
 import pytest
 from database.request import Request
@@ -35,7 +34,7 @@ grant select on all tables in schema public to {READER}, {WRITER};
 
 @pytest.fixture(scope="module")
 def url(postgres):
-    postgres.ask(f"create database {(name := f'd{uuid.uuid4().hex}')}")
+    name = postgres.create_database()
     postgres.ask(TABLES, name)
     return postgres.url(database=name)
 

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import uuid
 from contextlib import contextmanager
 
 import pytest
@@ -17,9 +16,8 @@ GRANT = f"; grant select on all tables in schema public to {READER}"
 
 class Database:
     def __init__(self, postgres):
-        self.postgres, self.name = postgres, f"d{uuid.uuid4().hex}"
+        self.postgres, self.name = postgres, postgres.create_database()
         self.url = postgres.url(database=self.name)
-        postgres.ask(f"create database {self.name}")
 
     def run(self, sql):
         return self.postgres.ask(sql, self.name)

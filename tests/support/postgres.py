@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -72,6 +73,12 @@ class Postgres:
         """As the superuser."""
         env = {"PGCLIENTENCODING": "UTF8"}
         return subprocess.check_output(self.psql(ADMIN, database), input=sql, env=env, text=True).strip()
+
+    def create_database(self):
+        """Create an empty database, and return its name."""
+        name = f"d{uuid.uuid4().hex}"
+        self.ask(f"create database {name}")
+        return name
 
 
 @contextmanager

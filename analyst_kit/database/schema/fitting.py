@@ -1,11 +1,11 @@
 """Ranks tables, and decides how much of each to show when the schema does not fit."""
 
 from collections.abc import Callable, Iterable
-from itertools import accumulate
 from math import log2, log10
 
 from describe.wording import quoted
 
+from ..summary import first_that_fit
 from .catalogs import VIEW, Table
 from .entries import brief_entry_for, entry_for, rounded
 
@@ -72,8 +72,7 @@ def lengthen(
 
 def leading(lines: list[str], room: int) -> list[str]:
     """Return the first lines that fit in `room` characters."""
-    ends = accumulate(size_of([line]) for line in lines)
-    return [line for line, end in zip(lines, ends, strict=True) if end <= room]
+    return first_that_fit(lines, room, separator="\n")
 
 
 def size_of(lines: Iterable[str]) -> int:

@@ -37,9 +37,8 @@ class NumberStyle(NamedTuple):
         )
 
     def are_whole(self, tally: Tally) -> bool:
-        whole = {shapes.WHOLE, shapes.ZERO_PADDED, shapes.LONG}
         return all(
-            shape in whole or (self.is_grouped(shape) and not shape.thousands)
+            shape in shapes.WHOLE_SHAPES or (self.is_grouped(shape) and not shape.thousands)
             for shape in tally.numbers
         )
 

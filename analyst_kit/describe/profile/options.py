@@ -104,8 +104,7 @@ def keeps_words(column: Column, profile: Profile) -> bool:
     """Return whether a numeric column will still hold words after `skiprows` and `na_values`."""
     if may_have_slips(profile) or not (column.style and (doubt := column.doubt("stray_words"))):
         return False
-    odd_rows = [*profile.totals, *(each.row for each in profile.second_headers)]
-    skipped = sum(str(row.cells[column.place]).strip() in column.tally.words for row in odd_rows)
+    skipped = sum(cell in column.tally.words for cell in cells_in_odd_rows(column, profile))
     has_other_table = any(each.starts_a_table for each in profile.second_headers)
     return doubt["rows"] > skipped and not (has_other_table or placeholders(column, profile))
 
@@ -171,7 +170,7 @@ def separators_of(columns: list[Column]) -> tuple[str, str]:
 
 def has_marks(column: Column) -> bool:
     """Return whether any of the column's numbers has a point or a comma."""
-    return not column.tally.numbers.keys() <= {shapes.WHOLE, shapes.ZERO_PADDED, shapes.LONG}
+    return not column.tally.numbers.keys() <= shapes.WHOLE_SHAPES
 
 
 def columns_to_read_as_text(columns: list[Column]) -> list[Column]:
@@ -227,10 +226,15 @@ def placeholders(column: Column, profile: Profile) -> list[str]:
         return []
     words = doubt["examples"]
     are_all = doubt["rows"] == sum(column.tally.words[word] for word in words)
-    odd_rows = [*profile.totals, *(each.row for each in profile.second_headers)]
-    skipped = {str(row.cells[column.place]).strip() for row in odd_rows}
+    skipped = cells_in_odd_rows(column, profile)
     are_placeholders = are_all and all(map(PLACEHOLDER.fullmatch, words))
     return [word for word in words if word not in skipped] if are_placeholders else []
+
+
+def cells_in_odd_rows(column: Column, profile: Profile) -> list[str]:
+    """Return the column's text in each total and each second header."""
+    odd_rows = [*profile.totals, *(each.row for each in profile.second_headers)]
+    return [str(row.cells[column.place]).strip() for row in odd_rows]
 
 
 def may_have_slips(profile: Profile) -> bool:

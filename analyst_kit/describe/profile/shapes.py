@@ -24,6 +24,7 @@ class NumberShape(NamedTuple):
 WHOLE = NumberShape(r"0?\d|[1-9]\d{1,14}")
 ZERO_PADDED = NumberShape(r"0\d{2,39}(\.\d+)?")
 LONG = NumberShape(r"\d{16,40}")
+WHOLE_SHAPES = {WHOLE, ZERO_PADDED, LONG}
 # These three are ambiguous: the mark may be a decimal mark or a thousands separator.
 POINT_AND_ZERO = NumberShape(r"[1-9]\d{0,2}\.\d\d0")
 POINT_AND_THREE = NumberShape(r"[1-9]\d{0,2}\.\d{3}")

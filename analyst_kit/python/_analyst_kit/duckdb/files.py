@@ -30,10 +30,10 @@ def inspect_file(connection: Any, kind: str, path: str) -> Findings:
     return inspect_files(connection, ReaderCall(kind, literal(path), {}), [path])
 
 
-def recall(kind: str, paths: list[str], options: Options) -> Findings | None:
-    """Return the findings that this process or the catalogue has cached for the files, or None."""
-    known = remembered.get(key_of(kind, paths, options))
-    if not (known or options) and len(paths) == 1:
+def recall_plain(kind: str, paths: list[str]) -> Findings | None:
+    """Return this process's or the catalogue's findings for a call with no options, or None."""
+    known = remembered.get(key_of(kind, paths, {}))
+    if not known and len(paths) == 1:
         with never_failing():
             known = profiles.from_describe("doubts").stored_findings(paths[0]).get(kind)
     return known
@@ -50,11 +50,11 @@ def paths_of(connection: Any, call: ReaderCall) -> list[str]:
 
 
 def caution_about_doubts(
-    connection: Any, call: ReaderCall, added: Options, statement: list[Token]
+    connection: Any, call: ReaderCall, paths: list[str], added: Options, statement: list[Token]
 ) -> None:
     """Print a caution for each doubt of the call's files that will harm the statement's result."""
     with never_failing():
-        found = {path: profiles.doubts_of_file(path) for path in paths_of(connection, call)}
+        found = {path: profiles.doubts_of_file(path) for path in paths}
         doubtful = {
             path: each for path, each in found.items() if each and profiles.is_doubtful(each)
         }
@@ -70,14 +70,13 @@ def caution_about_doubts(
                 read.check(path, doubts)
 
 
-def findings_for(connection: Any, call: ReaderCall) -> Findings:
+def findings_for(connection: Any, call: ReaderCall, paths: list[str]) -> Findings:
     """Return a call's findings, including the options it needs to read every row correctly."""
     if not (call.guesses_layout() or call.lacks_types()):
         return no_findings()
     plain = PLAIN_PATH.fullmatch(call.files)
     if plain and not NEED_INSPECTION & call.given.keys() and needs_no_help(call.kind, plain[1]):
         return no_findings()
-    paths = paths_of(connection, call)
     if not paths:  # missing, or named by a variable or by a macro's argument
         is_missing = call.files.startswith(("'", "['"))
         return {**no_findings(), "options": {} if is_missing else call.full_scan_options()}
@@ -94,18 +93,19 @@ def findings_for(connection: Any, call: ReaderCall) -> Findings:
 
 def recall_or_inspect(cursor: Any, call: ReaderCall, paths: list[str]) -> Findings:
     """Return the cached findings for this call, or else inspect the files and cache the result."""
-    plain = recall(call.kind, paths, {})
+    plain = recall_plain(call.kind, paths)
     given = {(name, value.lower()) for name, value in call.given.items()}
     if plain and given <= plain["guesses"].items():
         return plain
-    findings = recall(call.kind, paths, call.given) or scan_once(
-        paths,
-        settings=(call.kind, sorted(call.given.items())),
-        scan=lambda: inspect_files(cursor, call, paths),
-        keep_if=lambda found: bool(found["options"]),  # a scan that failed has no options
-    )
-    remembered[key_of(call.kind, paths, call.given)] = findings
-    return findings
+    key = key_of(call.kind, paths, call.given)
+    if key not in remembered:
+        remembered[key] = scan_once(
+            paths,
+            settings=(call.kind, sorted(call.given.items())),
+            scan=lambda: inspect_files(cursor, call, paths),
+            keep_if=lambda found: bool(found["options"]),  # a scan that failed has no options
+        )
+    return remembered[key]
 
 
 def options_for_later(connection: Any, call: ReaderCall, now: Options) -> Options:

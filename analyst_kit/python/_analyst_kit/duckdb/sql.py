@@ -229,23 +229,22 @@ class Script:
     ) -> Options:
         """Return the options to add to a reader call, and print any cautions about its files."""
         call = ReaderCall(kind, files, given)
-        if self.has_search_path or self.may_be_overwritten(call):
+        paths = paths_of(self.connection, call)
+        may_be_overwritten = self.may_have_written and not all(map(is_read_only_input, paths))
+        if self.has_search_path or may_be_overwritten:
             return call.full_scan_options()
-        findings = findings_for(self.connection, call)
+        findings = findings_for(self.connection, call, paths)
         self.misread += findings["misread"]
         if with_cautions:
             for line in findings["cautions"]:
                 caution_once(line)
             if kind == "csv" and not any(token.word == "sniff_csv" for token in self.statement):
-                caution_about_doubts(self.connection, call, findings["options"], self.statement)
+                caution_about_doubts(
+                    self.connection, call, paths, findings["options"], self.statement
+                )
         if self.can_inspect_files:
             return dict(findings["options"])
         return options_for_later(self.connection, call, findings["options"])
-
-    def may_be_overwritten(self, call: ReaderCall) -> bool:
-        """Return whether an earlier statement of this SQL may replace one of the call's files."""
-        paths = paths_of(self.connection, call) if self.may_have_written else []
-        return not all(map(is_read_only_input, paths))
 
     def parses(self, edit: Edit) -> bool:
         """Return whether the SQL would be valid syntax after this edit."""

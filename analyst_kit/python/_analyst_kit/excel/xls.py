@@ -11,7 +11,7 @@ import struct
 from bisect import bisect
 from collections.abc import Iterator
 
-CONTAINER = b"\xd0\xcf\x11\xe0"
+CONTAINER = b"\xd0\xcf\x11\xe0"  # how an .xls or any encrypted workbook begins
 FIRST_RECORD = b"\x09\x08\x10\x00\x00\x06\x05\x00"  # BOF, of a BIFF8 workbook
 HEAD = struct.Struct("<HH")  # a record's kind and size
 SHEET, FORMULA = 0x85, 0x06
